@@ -1,0 +1,1 @@
+"""Distributed training for PyTorch that gives the same run in any layout."""

@@ -1,0 +1,96 @@
+"""Turning pydantic's findings into messages that name the key and what would work."""
+
+import difflib
+import typing
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from meshwright.config.job import Config
+from meshwright.errors import InputError
+
+
+def validate(values: dict[str, Any]) -> Config:
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, list[str]] = {}
+        for found in error.errors():
+            key, text = _explain(values, found)
+            problems.setdefault(key, []).append(text)
+    # A union fails once for each of its members; a finding inside the value is the one that matters.
+    lines = [
+        f"{key}{'; or '.join(dict.fromkeys(texts))}"
+        for key, texts in problems.items()
+        if not any(other.startswith(key.partition("=")[0] + ".") for other in problems)
+    ]
+    raise InputError("\n".join(lines[:20]))
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.6)), None)
+
+
+def takes_text(names: Sequence[str]) -> bool:
+    """Whether the key at `names` accepts any string."""
+    sections = _sections_at(names[:-1])
+    fields = [s.model_fields[names[-1]] for s in sections if names[-1] in s.model_fields]
+    return any(field.annotation is str or str in typing.get_args(field.annotation) for field in fields)
+
+
+def _explain(values: Any, found: Any) -> tuple[str, str]:
+    names = []
+    for part in found["loc"]:  # Union members appear in the location too, but not in the values.
+        in_list = isinstance(values, list) and isinstance(part, int) and part < len(values)
+        if in_list or (isinstance(values, dict) and part in values):
+            values = values[part]
+            names.append(str(part))
+    key = ".".join(names)
+    if found["type"] == "extra_forbidden":
+        return key, f" is not a setting; {_suggest(names)}"
+    if found["type"] == "missing" and isinstance(found["loc"][-1], str):
+        return f"{key}.{found['loc'][-1]}", " is required."
+    reason = found["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    if found["type"] == "model_type":
+        reason = "expected a table of settings"
+    if isinstance(values, dict):
+        return f"{key}: " if key else "", reason
+    return f"{key}={repr(values)[:200]}: ", reason
+
+
+def _suggest(names: list[str]) -> str:
+    *path, name = names
+    known = [key for section in _sections_at(path) for key in section.model_fields]
+    elsewhere = [
+        f"{top}.{name}"
+        for top in Config.model_fields
+        if any(name in section.model_fields for section in _sections_at([top]))
+    ]
+    if close := nearest(name, known):
+        elsewhere.append(".".join([*path, close]))
+    if elsewhere:
+        return f"did you mean {' or '.join(elsewhere)}?"
+    return f"{'.'.join(path) or 'a job'} has {', '.join(known)}."
+
+
+def _sections_at(path: Sequence[str]) -> list[type[BaseModel]]:
+    sections: list[type[BaseModel]] = [Config]
+    for depth, name in enumerate(path):
+        inner = [
+            section
+            for outer in sections
+            if name in outer.model_fields
+            for section in _sections_in(outer.model_fields[name].annotation)
+        ]
+        # Below the top, a name that is no field is an index or a key of the user's choosing.
+        is_field = any(name in outer.model_fields for outer in sections)
+        sections = inner if is_field or depth < 2 else sections
+    return sections
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _sections_in(argument)

@@ -1,0 +1,126 @@
+"""The typed job: every section but `[data]` and `[distributed]`, which have files of their own."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from meshwright.config.data import DataConfig
+from meshwright.config.distributed import DistributedConfig
+from meshwright.config.section import Count, Fraction, NonNegative, Number, Positive, Section
+
+Beta = Annotated[Number, Field(ge=0, lt=1)]
+
+
+class RunConfig(Section):
+    """Where the run lives."""
+
+    dir: str = Field("runs/default", min_length=1)
+    """The run's folder. The same command resumes from it. A job file defaults to `runs/<its name>`."""
+
+
+class ModelConfig(Section):
+    """What to train."""
+
+    source: str | None = Field(None, min_length=1)
+    """A Hub id or a folder of safetensors. Leave it out to start from scratch."""
+    revision: str | None = None
+    """A branch, tag or commit of a Hub source. The run records the commit and keeps to it."""
+    config: dict[str, Any] = {}
+    """The keys of `config.json`: the whole architecture, or changes to the source's."""
+    balancing: Literal["aux_loss", "bias", "none"] = "aux_loss"
+    """How experts are kept evenly loaded. The loss's weight is `router_aux_loss_coef` in `config`."""
+    balancing_bias_rate: NonNegative = 1e-3
+    """How far a balancing bias moves each step."""
+
+
+class TrainConfig(Section):
+    """The length and the batches of the run."""
+
+    seed: Count = 0
+    """Decides the initial weights, the data order and dropout."""
+    steps: Positive | None = None
+    """Length in steps. Give one of `steps`, `epochs` and `tokens`; the default is one epoch."""
+    epochs: Annotated[Number, Field(gt=0)] | None = None
+    """Length in passes over the data. The last step takes the sequences that are left."""
+    tokens: Positive | None = None
+    """Length in tokens, rounded up to whole steps at the data's mean tokens a sequence."""
+    global_batch_size: Annotated[Positive, Field(le=2**24)] = 32
+    """Sequences a step, whatever the layout."""
+    micro_batch_size: Positive = 4
+    """The most sequences that a rank runs at once."""
+    max_grad_norm: NonNegative = 1.0
+    """Gradients are scaled down to this norm. 0 turns clipping off."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """What backward computes again instead of keeping: `selective` keeps matrix products and attention."""
+    compile: bool | Literal["auto"] = "auto"
+    """Compile each block. `auto`: on accelerators, and on CPU when the run is long enough to gain."""
+    eval_every: Count = 100
+    """Steps between evaluations. One also follows the last step; 0 leaves only that one."""
+    stop_at: Positive | None = None
+    """Save and exit 0 after this step. The schedule still spans the whole run."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        given = [name for name in ("steps", "epochs", "tokens") if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each set the run's length; give one")
+        return self
+
+
+class OptimizerConfig(Section):
+    """The update rule."""
+
+    name: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    lr: NonNegative = 3e-4
+    """The peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """Decay rates of Adam's two moments."""
+    eps: Annotated[Number, Field(gt=0)] = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: NonNegative = 0.1
+    """Decoupled decay, not applied to norms and biases."""
+    fp32_main_params: bool = True
+    """Keep float32 weights for the update when computing in bfloat16. Off: round updates stochastically."""
+
+
+class ScheduleConfig(Section):
+    """The learning rate over the run."""
+
+    name: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    """What follows the warm-up. `wsd` holds the peak and then decays linearly."""
+    warmup_steps: Count | None = None
+    """Steps of linear warm-up. Default: a tenth of the run, and at most 100."""
+    min_lr_ratio: Fraction = 0.1
+    """Where the decay ends, as a share of the peak."""
+    decay_ratio: Annotated[Number, Field(gt=0, le=1)] = 0.2
+    """The share of the run in which `wsd` decays."""
+
+
+class CheckpointConfig(Section):
+    """When to save, and what to keep."""
+
+    every: Count = 100
+    """Steps between checkpoints. One also follows the last step; 0 leaves only that one."""
+    keep: Positive = 3
+    """How many of the newest checkpoints are kept."""
+
+
+class Config(Section):
+    """A whole job."""
+
+    run: RunConfig = Field(default_factory=RunConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
+    distributed: DistributedConfig = Field(default_factory=DistributedConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+
+    def replace(self, **sections: dict[str, Any]) -> "Config":
+        """A validated copy with some keys changed: `config.replace(train={"steps": 10})`."""
+        values = self.model_dump(exclude_unset=True)
+        for name, changes in sections.items():
+            values[name] = {**(values.get(name) or {}), **changes}
+        return Config.model_validate(values)

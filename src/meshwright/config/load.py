@@ -1,0 +1,167 @@
+"""Reading a job from TOML or YAML and overrides, and writing it back."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+import yaml
+
+from meshwright.config.explain import takes_text, validate
+from meshwright.config.job import Config
+from meshwright.config.text import detect_encoding
+from meshwright.errors import InputError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 200_000
+FORMAT_VERSION = 1
+_LENGTHS = ("steps", "epochs", "tokens")
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """Refuses a repeated key, as TOML does, and reads `1e-4` as a number, which YAML 1.1 does not."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        if len(node.value) > MAX_VALUES:
+            raise yaml.YAMLError(f"its merge keys expand to more than {MAX_VALUES:,} values")
+
+
+_YamlLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+)
+
+
+def load_config(path: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
+    """Read a job file, apply `section.key=value` overrides, and validate the result."""
+    values: dict[str, Any] = {}
+    if path is not None:
+        values = _merge({"run": {"dir": f"runs/{Path(path).stem}"}}, _read_chain(Path(path), ()))
+    for override in overrides:
+        values = _merge(values, _parse_override(override))
+    return validate(values)
+
+
+def dump_config(config: Config) -> str:
+    """The job as TOML that `load_config` reads back to an equal job."""
+    return tomli_w.dumps({"format_version": FORMAT_VERSION, **_without_nulls(config.model_dump(mode="json"))})
+
+
+def _without_nulls(value: Any, keep: bool = False) -> Any:
+    # TOML has no null. Ours mean "the default", but one in a model's config overrides its source.
+    if isinstance(value, dict):
+        return {
+            key: "null" if item is None else _without_nulls(item, keep or key == "config")
+            for key, item in value.items()
+            if keep or item is not None
+        }
+    return [_without_nulls(item, keep) for item in value] if isinstance(value, list) else value
+
+
+def _read_chain(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise InputError(f"{path} extends itself, by way of {children[-1]}.")
+    if len(children) >= MAX_DEPTH:
+        raise InputError(f"{path}: a job may extend at most {MAX_DEPTH} files.")
+    values = _read_file(path)
+    if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise InputError(f"{path} has format_version {version!r}; this meshwright reads {FORMAT_VERSION}.")
+    base = values.pop("extends", None)
+    if base is None:
+        return values
+    if not isinstance(base, str):
+        raise InputError(f"{path}: extends={base!r} must be the path of one job file.")
+    return _merge(_read_chain(path.parent / Path(base).expanduser(), (*children, path.resolve())), values)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
+    suffix = path.suffix.lower()
+    if suffix not in (".toml", ".yaml", ".yml"):
+        raise InputError(f"{path} is not a job file: its name must end in .toml, .yaml or .yml.")
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is larger than a job file may be ({MAX_BYTES:,} bytes).")
+    try:
+        text = re.sub(r"\r\n?", "\n", raw.decode(detect_encoding(raw)))
+        values = tomllib.loads(text) if suffix == ".toml" else yaml.load(text, _YamlLoader)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not valid {error.encoding}; save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{path} nests more than {MAX_DEPTH} levels deep.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path} is not valid {'TOML' if suffix == '.toml' else 'YAML'}: {error}") from None
+    if not isinstance(values, dict) or not values:
+        raise InputError(f"{path} holds no sections; a job needs at least [model] and [data].")
+    _check_size(values, str(path))
+    return {name: {} if section is None else section for name, section in values.items()}
+
+
+def _check_size(values: Any, origin: str) -> None:
+    """Bound what aliases expand to, before anything copies it."""
+    pending, count = [(values, 0)], 0
+    while pending:
+        value, depth = pending.pop()
+        count += 1
+        if depth > MAX_DEPTH:
+            raise InputError(f"{origin} nests more than {MAX_DEPTH} levels deep.")
+        if count > MAX_VALUES:
+            raise InputError(f"{origin} holds more than {MAX_VALUES:,} values.")
+        if isinstance(value, dict | list):
+            pending += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    names = key.strip().split(".")
+    if not equals or len(names) < 2 or not all(names):
+        raise InputError(f"The override {override!r} must have the form section.key=value.")
+    value = _parse_value(text, names)
+    for name in reversed(names):
+        value = {name: value}
+    _check_size(value, f"The override of {key}")
+    return value
+
+
+def _parse_value(text: str, names: list[str]) -> Any:
+    if text == "null":
+        return None
+    if takes_text(names) and not text.startswith(("[", "{", '"', "'")):
+        return text  # A folder may be called 007 or true.
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        pass
+    try:  # JSON objects, lists of bare words, `True`.
+        value = yaml.load(text, _YamlLoader)
+    except (ValueError, RecursionError, yaml.YAMLError):
+        return text
+    return value if isinstance(value, bool | float) or text.startswith(("[", "{")) else text
+
+
+def _merge(base: Mapping[str, Any], changes: Mapping[str, Any], at: tuple[str, ...] = ()) -> dict[str, Any]:
+    merged = dict(base)
+    # A later way of saying one thing replaces an earlier way.
+    for where, names in ((("train",), _LENGTHS), (("distributed",), ("timeout_sec", "nccl_timeout_sec"))):
+        if at == where and any(changes.get(name) is not None for name in names):
+            merged = {key: value for key, value in merged.items() if key not in names}
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merge(merged[key], value, (*at, key)) if both_tables else value
+    return merged

@@ -1,0 +1,1 @@
+"""The built-in decoder, Transformers models and LoRA. Each says how it is split."""

@@ -1,0 +1,1 @@
+"""Metrics, trackers, progress and the profiler."""

@@ -1,0 +1,1 @@
+"""One file for each parallel dimension. `collectives` states the rule that they all follow."""

@@ -1,0 +1,1 @@
+"""Ranks, device, mesh, collectives, and the description of a parameter's share."""

@@ -1,0 +1,58 @@
+"""One description of a tensor of the model: its name, its whole shape, and the part that this rank holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangular part of a tensor."""
+
+    start: tuple[int, ...]
+    size: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in self._dims())
+
+    def overlap(self, other: "Box") -> "Box | None":
+        start = tuple(map(max, self.start, other.start))
+        stop = [min(a + m, b + n) for (a, m), (b, n) in zip(self._dims(), other._dims(), strict=True)]
+        size = tuple(high - low for low, high in zip(start, stop, strict=True))
+        return Box(start, size) if all(length > 0 for length in size) else None
+
+    def within(self, outer: "Box") -> "Box":
+        """The same elements, counted from the corner of `outer`."""
+        return Box(tuple(a - b for a, b in zip(self.start, outer.start, strict=True)), self.size)
+
+    def _dims(self) -> Iterator[tuple[int, int]]:
+        return zip(self.start, self.size, strict=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """This rank's part of a parameter, a buffer or a tensor of optimizer state."""
+
+    name: str
+    """The name in the unsplit, unwrapped model."""
+    shape: tuple[int, ...]
+    """The shape of the whole tensor."""
+    start: tuple[int, ...]
+    """Where `local` begins in the whole tensor."""
+    local: torch.Tensor
+    """A plain tensor, possibly empty. Writing to it changes the model."""
+    owner: bool = True
+    """True for exactly one of the copies of these elements: the one that is counted and saved."""
+    trainable: bool = False
+    aliases: tuple[str, ...] = ()
+    """Other names of a tied weight."""
+
+    @property
+    def box(self) -> Box:
+        return Box(self.start, tuple(self.local.shape))

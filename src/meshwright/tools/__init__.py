@@ -1,0 +1,1 @@
+"""Commands built on the trainer and unknown to it."""

@@ -1,0 +1,1 @@
+"""Assembling a job, the loop, one step, tasks and evaluation."""

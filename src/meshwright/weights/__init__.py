@@ -1,0 +1,1 @@
+"""Mapping, importing and exporting pretrained weights."""
