@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from meshwright.config.data import DataConfig
 from meshwright.config.distributed import DistributedConfig
@@ -31,6 +31,14 @@ class ModelConfig(Section):
     """How experts are kept evenly loaded. The loss's weight is `router_aux_loss_coef` in `config`."""
     balancing_bias_rate: NonNegative = 1e-3
     """How far a balancing bias moves each step."""
+
+    @field_validator("config")
+    @classmethod
+    def _read_nulls(cls, value: Any) -> Any:
+        """TOML has no null, so the text "null" stands for it."""
+        if isinstance(value, dict):
+            return {key: cls._read_nulls(item) for key, item in value.items()}
+        return None if value == "null" else value
 
 
 class TrainConfig(Section):

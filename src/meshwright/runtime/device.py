@@ -1,0 +1,180 @@
+"""All that differs by device type: choice, backend, kernels, memory and peak rate."""
+
+import ctypes
+import os
+import resource
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from meshwright.errors import InputError
+from meshwright.runtime import attention, products
+from meshwright.runtime.environment import Place
+
+# Dense bfloat16 FLOP/s from the makers' data sheets. The first name that matches is taken.
+_PEAKS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "H800": 989e12,
+    "GB200": 2500e12,
+    "B200": 2250e12,
+    "A100": 312e12,
+    "A800": 312e12,
+    "L40S": 362e12,
+    "MI300X": 1307e12,
+}
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The functions that a model's arithmetic is made of, chosen once for a device and dtype."""
+
+    matmul: products.Matmul = torch.mm
+    linear: Callable[[Tensor, Tensor], Tensor] = F.linear
+    attention: Callable[[Tensor, Tensor, Tensor, attention.Spans, int | None], Tensor] = (
+        attention.portable_attention
+    )
+    loss_chunk: int = 4096
+    """Tokens whose logits exist at once."""
+
+
+def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    if (
+        device.type == "cuda"
+        and dtype == torch.bfloat16
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    ):
+        return Kernels(attention=attention.flash_attention)
+    if device.type != "cpu":
+        return Kernels()
+    if _mkl_is_slow():
+        return Kernels(products.onednn_matmul, products.onednn_linear, attention.cpu_attention, 512)
+    return Kernels(attention=attention.cpu_attention, loss_chunk=512)
+
+
+def _mkl_is_slow() -> bool:
+    """MKL leaves AVX-512 unused on AMD processors. oneDNN uses it."""
+    info = Path("/proc/cpuinfo")
+    if not (info.exists() and torch.backends.mkldnn.is_available()):
+        return False
+    with info.open() as file:
+        return "AuthenticAMD" in file.read(256) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def device_type(wanted: str) -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    # Apple's MPS has neither collectives nor float64.
+    found = accelerator.type if accelerator is not None and accelerator.type != "mps" else "cpu"
+    if wanted not in ("auto", "cpu", found):
+        usable = " or ".join(dict.fromkeys(["'cpu'", repr(found), "'auto'"]))
+        raise InputError(f"distributed.device={wanted!r} is not available on this machine; use {usable}.")
+    return found if wanted == "auto" else wanted
+
+
+def device_count(kind: str) -> int | None:
+    """How many local ranks the device type can serve; None for any number."""
+    return None if kind == "cpu" else torch.accelerator.device_count()
+
+
+def claim_device(wanted: str, place: Place) -> torch.device:
+    """Choose this rank's device and make it the current one."""
+    kind = device_type(wanted)
+    if (count := device_count(kind)) is None:
+        _tune_host(place)
+        return torch.device("cpu")
+    # Slurm can bind each task to one device, which that task then sees as device 0.
+    index = 0 if place.launcher == "slurm" and count == 1 else place.local_rank
+    if index >= count:
+        raise InputError(
+            f"Local rank {index} has no device: this host has {count} of type {kind}. Start fewer ranks "
+            'on it, or set distributed.device="cpu".'
+        )
+    torch.accelerator.set_device_index(index)
+    return torch.device(kind, index)
+
+
+def _tune_host(place: Place) -> None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if place.local_world_size > 1:
+        torch.set_num_threads(
+            int(os.environ.get("OMP_NUM_THREADS") or max(cores // place.local_world_size, 1))
+        )
+    if sys.platform != "linux":
+        return
+    if place.local_world_size > cores:  # Fewer preemptions make small collectives 2 to 3 times faster.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        # glibc returns each large tensor to the kernel, and every step pays the page faults again.
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(mmap_threshold, 1 << 30)
+        mallopt(trim_threshold, (1 << 31) - 1)
+
+
+def choose_backend(wanted: str, device: torch.device) -> str:
+    if wanted == "auto":
+        return dist.get_default_backend_for_device(device)
+    by_device = dict(entry.partition(":")[::2] for entry in wanted.split(",")) if ":" in wanted else {}
+    if by_device and device.type not in by_device:
+        raise InputError(f"distributed.backend={wanted!r} names no backend for the device {device.type!r}.")
+    backend = by_device.get(device.type, wanted)
+    if device.type == "cpu" and "nccl" in wanted:
+        backend = "gloo" if backend == "nccl" else backend
+        warnings.warn(
+            f"distributed.backend={wanted!r}: NCCL needs GPUs; using {backend} on CPU.", stacklevel=2
+        )
+    if backend not in dist.Backend.backend_list or not dist.is_backend_available(backend):
+        default = dist.get_default_backend_for_device(device)
+        raise InputError(f"distributed.backend={wanted!r} is not in this torch; use 'auto' or {default!r}.")
+    return backend if device.type == "cpu" else wanted
+
+
+def compute_dtype(wanted: str, device: torch.device) -> torch.dtype:
+    if wanted != "auto":
+        return getattr(torch, wanted)
+    lacks_bfloat16 = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.float32 if device.type == "cpu" or lacks_bfloat16 else torch.bfloat16
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without making it wait."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes held so far: by tensors on an accelerator, by the whole process on CPU."""
+    if is_accelerator(device):
+        return torch.accelerator.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """What MFU is a share of: the data sheet's rate, or else the best of a few large products timed now."""
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        name = torch.cuda.get_device_name(device)
+        if peak := next((rate for model, rate in _PEAKS.items() if model in name), None):
+            return peak
+    size = 8192 if is_accelerator(device) else 768 if dtype == torch.float32 else 256
+    a, matmul = torch.ones(size, size, device=device, dtype=dtype), choose_kernels(device, dtype).matmul
+    best = float("inf")
+    for _ in range(5):
+        start = time.perf_counter()
+        matmul(a, a.T)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best

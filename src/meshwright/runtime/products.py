@@ -1,0 +1,68 @@
+"""Matrix products through oneDNN, and grouped products for experts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from meshwright.runtime import private
+
+Matmul = Callable[[Tensor, Tensor], Tensor]
+_SMALL = 1 << 22  # Multiplications below which oneDNN's set-up costs more than it saves.
+
+
+def _onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype != torch.float32 or a.numel() * b.shape[1] < _SMALL:
+        return a @ b
+    if not (b.is_contiguous() or b.T.is_contiguous()):  # oneDNN takes a very slow path for other strides.
+        b = b.contiguous()
+    # It wants the left factor row by row. Transposing the other factor and the result may copy less.
+    if a.T.is_contiguous() and a.numel() > b.numel() + a.shape[0] * b.shape[1]:
+        return private.onednn_linear(b.T.contiguous(), a).T.contiguous()
+    return private.onednn_linear(a.contiguous(), b.T)
+
+
+_library = torch.library.Library("meshwright", "FRAGMENT")
+_library.define("matmul(Tensor a, Tensor b) -> Tensor")
+_library.impl("matmul", _onednn_matmul, "CPU")
+torch.library.register_fake(
+    "meshwright::matmul", lambda a, b: a.new_empty(a.shape[0], b.shape[1]), lib=_library
+)
+
+
+def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for matrices, without autograd."""
+    return torch.ops.meshwright.matmul(a, b)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return onednn_matmul(x, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad = grad.contiguous()
+        return (
+            onednn_matmul(grad, weight) if ctx.needs_input_grad[0] else None,
+            onednn_matmul(grad.T, x) if ctx.needs_input_grad[1] else None,
+        )
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` for `[tokens, features]`."""
+    return _Linear.apply(x, weight)
+
+
+def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Rows `ends[i - 1]:ends[i]` of `x` times `weights[i].T`. `ends` is int32 and ends at `len(x)`."""
+    multiple = 16 // x.element_size()  # `grouped_mm` wants strides in multiples of 16 bytes.
+    extra_out, extra_in = -weights.shape[1] % multiple, -weights.shape[2] % multiple
+    if extra_out or extra_in:
+        x, weights = F.pad(x, (0, extra_in)), F.pad(weights, (0, extra_in, 0, extra_out))
+    out = F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
+    return out[:, :-extra_out] if extra_out else out

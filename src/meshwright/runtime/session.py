@@ -1,0 +1,169 @@
+"""Starting the runtime, its collectives, and teardown."""
+
+import os
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from meshwright.config import Config, DistributedConfig
+from meshwright.errors import InputError, RunError
+from meshwright.runtime import device as devices
+from meshwright.runtime.environment import Place, find_place
+from meshwright.runtime.mesh import Axis, Groups, Mesh, build_mesh
+
+Value = TypeVar("Value", int, float, list, tuple, torch.Tensor)
+Over = Axis | str | dist.ProcessGroup | None
+_OPS = {
+    "mean": dist.ReduceOp.SUM,
+    "sum": dist.ReduceOp.SUM,
+    "max": dist.ReduceOp.MAX,
+    "min": dist.ReduceOp.MIN,
+}
+_NUMBER_OPS: dict[str, Any] = {"mean": statistics.fmean, "sum": sum, "max": max, "min": min}
+
+
+@dataclass(frozen=True, eq=False)
+class Runtime:
+    """This process among the ranks. Use it as a context manager, or call `close`.
+
+    A collective's `group` is an axis, an axis's name or a process group; by default, all ranks.
+    """
+
+    rank: int
+    local_rank: int
+    world_size: int
+    device: torch.device
+    layout: DistributedConfig
+    """With concrete degrees."""
+    mesh: Mesh
+    groups: Groups
+    owns_world: bool
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.world_size > 1
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of forward and backward."""
+        return devices.compute_dtype(self.layout.param_dtype, self.device)
+
+    def barrier(self, group: Over = None) -> None:
+        self.all_reduce(torch.zeros(1), "sum", group)
+
+    def all_reduce(
+        self, value: Value, op: Literal["mean", "sum", "max", "min"] = "mean", group: Over = None
+    ) -> Value:
+        """Reduce a number, a list of numbers or a tensor into a new one. A mean of integers is a float."""
+        if op not in _OPS:
+            raise ValueError(f"op={op!r} is not a reduction; use {', '.join(_OPS)}.")
+        axis = self._axis(group)
+        if isinstance(value, torch.Tensor):
+            result = value.detach().to(self.device, copy=True, memory_format=torch.contiguous_format)
+            if result.dtype == torch.bool and op in ("sum", "mean"):
+                result = result.long()
+            if axis.group is not None:
+                dist.all_reduce(result, _OPS[op], axis.group)
+            return (result / axis.size if op == "mean" else result).to(value.device)
+        # Python's own arithmetic keeps integers exact, also when one rank passes 0 and another 0.5.
+        ranks, combine = self.all_gather_objects(value, axis), _NUMBER_OPS[op]
+        if isinstance(value, list | tuple):
+            return type(value)(combine(column) for column in zip(*ranks, strict=True))
+        return combine(ranks)
+
+    def all_gather(self, tensor: torch.Tensor, group: Over = None) -> torch.Tensor:
+        """Every rank's tensor, joined on dim 0 in rank order. Lengths may differ."""
+        axis, mine = self._axis(group), torch.atleast_1d(tensor.detach())
+        if axis.group is None:
+            return mine.clone()
+        lengths = self.all_gather_objects(len(mine), axis)
+        padded = mine.new_zeros((max(lengths), *mine.shape[1:]), device=self.device)
+        padded[: len(mine)] = mine
+        parts = [torch.empty_like(padded) for _ in lengths]
+        dist.all_gather(parts, padded, axis.group)
+        return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)]).to(
+            tensor.device
+        )
+
+    def all_gather_objects(self, value: Any, group: Over = None) -> list[Any]:
+        """Every rank's Python value, in rank order."""
+        axis = self._axis(group)
+        values = [value] * axis.size
+        if axis.group is not None:
+            dist.all_gather_object(values, value, axis.group)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the body raises an `InputError` or `RunError` on any rank, raise it on all of them.
+
+        The body must not communicate after a point at which only some ranks can fail.
+        """
+        failure = None
+        try:
+            yield
+        except (InputError, RunError) as error:
+            failure = error
+        if first := next((error for error in self.all_gather_objects(failure) if error is not None), None):
+            raise failure or first
+
+    def close(self) -> None:
+        """Release the groups that this runtime made. An adopted default group stays."""
+        if dist.is_initialized():
+            self.groups.destroy()
+            if self.owns_world:
+                dist.destroy_process_group()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _axis(self, group: Over) -> Axis:
+        if isinstance(group, dist.ProcessGroup):
+            return Axis("", group.rank(), group.size(), group)
+        return group if isinstance(group, Axis) else self.mesh[group or "world"]
+
+
+def start_runtime(config: Config | DistributedConfig | None = None) -> Runtime:
+    """Join the ranks that torchrun or Slurm started, adopt a process group that exists, or run alone."""
+    layout = config.distributed if isinstance(config, Config) else config or DistributedConfig()
+    place, adopted = find_place(), dist.is_initialized()
+    rank, world_size = (dist.get_rank(), dist.get_world_size()) if adopted else (place.rank, place.world_size)
+    layout = layout.resolve(world_size)
+    device = devices.claim_device(layout.device, place)
+    backend = devices.choose_backend(layout.backend, device)
+    owns_world = world_size > 1 and not adopted
+    if owns_world:
+        _join(place, backend, timedelta(seconds=layout.timeout_sec))
+    groups = Groups(layout.timeout_sec)
+    mesh = build_mesh(layout, device, groups)
+    return Runtime(rank, place.local_rank, world_size, device, layout, mesh, groups, owns_world)
+
+
+def _join(place: Place, backend: str, timeout: timedelta) -> None:
+    if place.host is None or place.port is None:
+        raise InputError(f"{place.world_size} ranks need MASTER_ADDR and MASTER_PORT to find each other.")
+    serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    patience = max(timeout, timedelta(minutes=5))  # Ranks start further apart than they step.
+    store = dist.TCPStore(place.host, place.port, None, serves, patience, multi_tenant=True)
+    # The store outlives a restart and a teardown, and the addresses left in it would be dialled again.
+    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    attempt = store.add(f"meshwright/{restart}/joins/{place.rank}", 1)
+    fresh = dist.PrefixStore(f"meshwright/{restart}/{attempt}", store)
+    fresh.set(f"here/{place.rank}", "")
+    fresh.wait([f"here/{rank}" for rank in range(place.world_size)], patience)
+    dist.init_process_group(
+        backend, store=fresh, rank=place.rank, world_size=place.world_size, timeout=timeout
+    )
