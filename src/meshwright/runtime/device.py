@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.errors import InputError
-from meshwright.runtime import attention, products
+from meshwright.runtime import products
+from meshwright.runtime.attention import Spans, cpu_attention, flash_attention, portable_attention
 from meshwright.runtime.environment import Place
 
 # Dense bfloat16 FLOP/s from the makers' data sheets. The first name that matches is taken.
@@ -42,9 +43,7 @@ class Kernels:
 
     matmul: products.Matmul = torch.mm
     linear: Callable[[Tensor, Tensor], Tensor] = F.linear
-    attention: Callable[[Tensor, Tensor, Tensor, attention.Spans, int | None], Tensor] = (
-        attention.portable_attention
-    )
+    attention: Callable[[Tensor, Tensor, Tensor, Spans, int | None], Tensor] = portable_attention
     loss_chunk: int = 4096
     """Tokens whose logits exist at once."""
 
@@ -55,12 +54,12 @@ def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         and dtype == torch.bfloat16
         and torch.cuda.get_device_capability(device) >= (8, 0)
     ):
-        return Kernels(attention=attention.flash_attention)
+        return Kernels(attention=flash_attention)
     if device.type != "cpu":
         return Kernels()
     if _mkl_is_slow():
-        return Kernels(products.onednn_matmul, products.onednn_linear, attention.cpu_attention, 512)
-    return Kernels(attention=attention.cpu_attention, loss_chunk=512)
+        return Kernels(products.onednn_matmul, products.onednn_linear, cpu_attention, 512)
+    return Kernels(attention=cpu_attention, loss_chunk=512)
 
 
 def _mkl_is_slow() -> bool:
