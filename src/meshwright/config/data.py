@@ -1,26 +1,152 @@
 """The `[data]` section."""
 
-from meshwright.config.section import Positive, Section
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from meshwright.config.section import Count, Number, Positive, Section
+
+Name = Annotated[str, Field(min_length=1)]
+Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "npy", "bin"]
+
+
+class Columns(Section):
+    """Which columns make a row, for files that do not use the usual names."""
+
+    text: Name | None = None
+    """A document, learned whole."""
+    messages: Name | None = None
+    """A conversation."""
+    prompt: Name | None = None
+    """What the model is given. Needs `completion`."""
+    completion: Name | None = None
+    """What the model learns to answer."""
+    input_ids: Name | None = None
+    """Token ids."""
+    labels: Name | None = None
+    """Labels that line up with `input_ids`; -100 is ignored."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = ({"text"}, {"messages"}, {"prompt", "completion"}, {"input_ids"}, {"input_ids", "labels"})
+        if set(self.model_dump(exclude_none=True)) not in kinds:
+            raise ValueError("give text, or messages, or prompt and completion, or input_ids (and labels)")
+        return self
+
+
+class Source(Section):
+    """One set of files, or one Hugging Face dataset."""
+
+    path: Name | None = None
+    """A file, glob or folder."""
+    dataset: Name | None = None
+    """The Hub id of a dataset, instead of `path`. Needs the `datasets` extra."""
+    subset: Name | None = None
+    """The dataset's configuration."""
+    split: Name | None = None
+    """The dataset's split. Default: `train`."""
+    revision: Name | None = None
+    """A branch, tag or commit of the dataset."""
+    weight: Annotated[Number, Field(gt=0, le=1e18)] | None = None
+    """This source's share of a mixture's sequences, relative to the others. Default: its length."""
+    format: Format | None = None
+    """How the files are read. Default: by their names."""
+    columns: Columns | None = None
+    """Replaces `data.columns` for this source."""
+    token_dtype: Literal["uint8", "uint16", "int32", "uint32", "int64"] | None = None
+    """The little-endian integers of raw `.bin` files. Default: `uint16`."""
+    document_end: Count | None = None
+    """The id that ends a document in flat token files. Default: a Hugging Face tokenizer's end token."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.path is None) == (self.dataset is None):
+            raise ValueError("give either path or dataset")
+        unused = ("subset", "split", "revision") if self.path else ("format", "token_dtype", "document_end")
+        for key in unused:
+            if getattr(self, key) is not None:
+                raise ValueError(f"{key} does not apply to a {'path' if self.path else 'dataset'}")
+        return self
 
 
 class DataConfig(Section):
     """What to train on, and how it becomes sequences."""
 
-    train: str | None = None
-    """A file, glob or folder."""
-    eval: str | None = None
-    """Held-out data, in the same forms."""
+    train: str | Source | list[str | Source] | None = None
+    """A file, glob or folder; a table that describes a source; or a list of these, which is a mixture."""
+    eval: str | Source | dict[str, str | Source] | None = Field(None, union_mode="left_to_right")
+    """Held-out data: one source, or a table of named sources."""
+    eval_fraction: Annotated[Number, Field(gt=0, lt=1)] | None = None
+    """Hold out this share from the end of each training source."""
+    columns: Columns | None = None
+    """Columns chosen by name, such as `{prompt = "problem", completion = "solution"}`."""
     tokenizer: str | None = None
     """`bytes`, a Hub id or a folder. Default: the model's own, or `bytes` for a model from scratch."""
-    seq_len: Positive = 512
+    chat: bool = True
+    """Make a prompt and its completion one exchange, if the tokenizer has a chat template."""
+    chat_template: Name | None = None
+    """A Jinja file that replaces the tokenizer's chat template, or `plain` for a built-in one."""
+    seq_len: Annotated[Positive, Field(le=2**24)] = 512
     """Positions in a sequence."""
     pack: bool = True
     """Fill each sequence with several documents. Off: one row a sequence."""
+    overlong: Literal["truncate", "drop", "refuse"] = "truncate"
+    """What happens to a row that may not be split and is longer than `seq_len`."""
     shuffle: bool = True
     """Take the sequences in a seeded order that changes each epoch. Off: in the files' order."""
     cache_dir: str | None = None
-    """Where tokenized data is kept."""
+    """Where tokenized data is kept. Default: `$MESHWRIGHT_CACHE`, or `meshwright` in the user's cache."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        named = self.eval if isinstance(self.eval, dict) else {}
+        if "" in (self.train, self.eval) or self.train == [] or self.eval == {}:
+            raise ValueError("train and eval may be left out, but not empty")
+        if "path" in named or "dataset" in named:
+            unknown = ", ".join(key for key in named if key not in Source.model_fields)
+            raise ValueError(f"eval is not a valid source; {unknown or 'one of its values'} does not fit one")
+        if len({source.weight is None for source in self.train_sources()}) > 1:
+            raise ValueError("give a weight to every source of train, or to none")
+        if any(source.weight is not None for source in self.eval_sources().values()):
+            raise ValueError("a source of eval takes no weight")
+        if self.eval_fraction is not None and "" in self.eval_sources():
+            raise ValueError(
+                "eval and eval_fraction each give the held-out set; give one, or name eval's sets"
+            )
+        if self.eval_fraction is not None and self.train is None:
+            raise ValueError("eval_fraction needs train")
+        return self
+
+    def train_sources(self) -> list[Source]:
+        """The sources of the mixture, with defaults filled in."""
+        entries = self.train if isinstance(self.train, list) else [self.train]
+        return [self._source(entry) for entry in entries if entry is not None]
+
+    def eval_sources(self) -> dict[str, Source]:
+        """The held-out sources by name; one without a name is under ""."""
+        entries = self.eval if isinstance(self.eval, dict) else {"": self.eval}
+        return {name: self._source(entry) for name, entry in entries.items() if entry is not None}
+
+    def _source(self, entry: str | Source) -> Source:
+        source = Source(path=entry) if isinstance(entry, str) else entry
+        return source.model_copy(update={"columns": source.columns or self.columns})
 
     def absolute(self) -> "DataConfig":
         """A copy whose paths mean the same from any working directory."""
-        return self
+        paths = {"train": self.train, "eval": self.eval, "cache_dir": self.cache_dir}
+        if self.chat_template != "plain":
+            paths["chat_template"] = self.chat_template
+        if self.tokenizer and self.tokenizer != "bytes" and Path(self.tokenizer).expanduser().is_dir():
+            paths["tokenizer"] = self.tokenizer
+        return self.model_copy(update={key: _absolute(v) for key, v in paths.items() if v is not None})
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _absolute(item) for name, item in value.items()}
+    if isinstance(value, Source):
+        return value.model_copy(update={"path": _absolute(value.path)}) if value.path else value
+    return str(Path(value).expanduser().absolute())

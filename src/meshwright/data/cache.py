@@ -1,0 +1,116 @@
+"""Cache entries: folders of flat arrays that one process builds, and that count once they have a manifest."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from meshwright.errors import InputError
+
+FORMAT_VERSION = 1
+Manifest = dict[str, Any]
+
+
+def cache_root(cache_dir: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "meshwright"
+    return Path(cache_dir or os.environ.get("MESHWRIGHT_CACHE") or default).expanduser().absolute()
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps([FORMAT_VERSION, *values], sort_keys=True).encode()).hexdigest()[:32]
+
+
+def content_digest(paths: Iterable[Path]) -> str:
+    parts = []
+    for path in paths:
+        with path.open("rb") as file:
+            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(parts)
+
+
+def open_entry(folder: Path, build: Callable[[], Manifest], waiting: Callable[[], None]) -> Manifest:
+    """The entry's manifest, after building it if nobody has. A finished entry is read without a lock."""
+    if manifest := _finished(folder):
+        return manifest
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / "lock")
+        try:
+            lock.acquire(timeout=1)
+        except filelock.Timeout:
+            waiting()
+            lock.acquire()
+        try:
+            if manifest := _finished(folder):
+                return manifest
+            (folder / "manifest.json").unlink(missing_ok=True)
+            manifest = build()
+            manifest["sizes"] = {path.name: path.stat().st_size for path in sorted(folder.glob("*.bin"))}
+            write_json(folder / "manifest.json", manifest)
+            return manifest
+        finally:
+            lock.release()
+    except OSError as error:
+        raise InputError(
+            f"Cannot prepare data in {folder}: {error}. data.cache_dir sets the place."
+        ) from None
+
+
+def _finished(folder: Path) -> Manifest | None:
+    manifest = read_json(folder / "manifest.json")
+    try:
+        whole = manifest and all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items())
+    except (OSError, KeyError):
+        return None
+    return manifest if whole else None
+
+
+def read_json(path: Path) -> Manifest | None:
+    """What `write_json` wrote; None if it is missing, damaged or of another version."""
+    try:
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    return values if isinstance(values, dict) and values.pop("version", None) == FORMAT_VERSION else None
+
+
+def write_json(path: Path, values: Manifest) -> None:
+    draft = path.with_suffix(".draft")
+    with draft.open("w") as file:
+        json.dump({"version": FORMAT_VERSION, **values}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+class ArrayWriter:
+    """Appends to the arrays of an entry, after cutting each back to a size that was synced before."""
+
+    def __init__(self, folder: Path, names: Iterable[str], sizes: dict[str, int]) -> None:
+        self._files = {name: (folder / f"{name}.bin").open("ab") for name in names}
+        for name, file in self._files.items():
+            file.truncate(sizes.get(name, 0))
+
+    def append(self, name: str, values: Any, dtype: str = "<i8") -> None:
+        self._files[name].write(np.ascontiguousarray(values, dtype).data)
+
+    def sync(self) -> dict[str, int]:
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        return {name: os.fstat(file.fileno()).st_size for name, file in self._files.items()}
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+
+def map_array(path: Path, dtype: str = "<i8", offset: int = 0, count: int | None = None) -> np.ndarray:
+    if path.stat().st_size == offset or count == 0:
+        return np.empty(0, dtype)  # An empty file cannot be mapped.
+    return np.asarray(np.memmap(path, dtype, "r", offset, count))

@@ -1,0 +1,67 @@
+"""A job's data: its sources opened, split and cut into sequences."""
+
+from dataclasses import dataclass
+
+from meshwright.config.data import DataConfig, Source
+from meshwright.data.cache import cache_root
+from meshwright.data.packing import Extent
+from meshwright.data.sequences import Sequences
+from meshwright.data.store import Store, open_store
+from meshwright.data.tokenizer import Tokenizer
+from meshwright.errors import InputError
+
+__all__ = ["Corpus", "Sequences", "open_corpus"]
+
+FEW_DOCUMENTS = 100
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: tuple[Sequences, ...]
+    """One for each source of the mixture."""
+    weights: tuple[float, ...]
+    """Each source's share of the sequences. They sum to 1."""
+    eval: dict[str, Sequences]
+    """The held-out sets by name. An unnamed set, or the fraction that was split off, is under ""."""
+    max_token_id: int
+    """The largest id or label in any source."""
+
+
+def open_corpus(config: DataConfig, tokenizer: Tokenizer | None, *, progress: bool = False) -> Corpus:
+    """Prepare what the cache lacks, and map the rest. Any number of processes may call this at once."""
+    if tokenizer is not None:
+        tokenizer = tokenizer.with_chat_template(config.chat_template)
+
+    def whole(source: Source) -> Extent:
+        store = open_store(source, tokenizer, config.chat, cache_root(config.cache_dir), progress)
+        return Extent(store, 0, int(store.token_starts[-1]))
+
+    sources = config.train_sources()
+    training = [whole(source) for source in sources]
+    held_out = {name: [whole(source)] for name, source in config.eval_sources().items()}
+    if config.eval_fraction is not None:
+        cuts = [_split_point(extent.store, config.eval_fraction) for extent in training]
+        held_out[""] = [Extent(e.store, cut, e.stop) for e, cut in zip(training, cuts, strict=True)]
+        training = [Extent(e.store, 0, cut) for e, cut in zip(training, cuts, strict=True)]
+    train = tuple(Sequences(extent.store.name, [extent], config) for extent in training)
+    weights = [source.weight or len(sequences) for source, sequences in zip(sources, train, strict=True)]
+    extents = [*training, *(extent for parts in held_out.values() for extent in parts)]
+    return Corpus(
+        train=train,
+        weights=tuple(weight / sum(weights) for weight in weights),
+        eval={
+            name: Sequences(name or " + ".join(part.store.name for part in parts), parts, config)
+            for name, parts in held_out.items()
+        },
+        max_token_id=max((extent.store.max_id for extent in extents), default=0),
+    )
+
+
+def _split_point(store: Store, fraction: float) -> int:
+    """The first held-out token: that of a row, or any token where there are only a few plain documents."""
+    by_rows = len(store.labels) > 0 or store.rows >= FEW_DOCUMENTS
+    size = store.rows if by_rows else int(store.token_starts[-1])
+    kept = size - max(round(size * fraction), 1 if by_rows else 2)
+    if kept < 1:
+        raise InputError(f"data.eval_fraction={fraction} leaves nothing of {store.name} to train on.")
+    return int(store.token_starts[kept]) if by_rows else kept

@@ -1,0 +1,111 @@
+"""Hugging Face tokenizers. A batch is encoded on all cores by the `tokenizers` library."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from meshwright.data.chat import ChatTemplate
+from meshwright.data.tokenizer import NO_TEMPLATE, Message, Span, Tokenizer
+from meshwright.errors import InputError
+
+
+class PretrainedTokenizer(Tokenizer):
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        # A private copy: a saved tokenizer may carry settings that truncate or pad every text.
+        self._backend = tokenizers.Tokenizer.from_str(source.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = bool(source.split_special_tokens)
+        self.vocab_size = max(self._backend.get_vocab().values()) + 1
+        self.bos_id, self.eos_id, self.pad_id = source.bos_token_id, source.eos_token_id, source.pad_token_id
+        if (
+            self._backend.encode("").ids[:1] == [self.bos_id]
+            and self._backend.encode("a").ids[0] == self.bos_id
+        ):
+            self.start_id = self.bos_id
+        self.has_chat_template = bool(source.chat_template)
+        self._template = ChatTemplate(source) if self.has_chat_template else None
+        end_of_turn = self._template and self._template.end_of_turn
+        stops = (self.eos_id, self._backend.token_to_id(end_of_turn) if end_of_turn else None)
+        self.stop_ids = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
+        settings = [source.chat_template, source.special_tokens_map, source.split_special_tokens]
+        identity = self._backend.to_str() + json.dumps(settings, sort_keys=True, default=str)
+        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def encode_marked(self, texts: Sequence[tuple[str, list[Span]]]) -> list[tuple[np.ndarray, np.ndarray]]:
+        encodings = self._backend.encode_batch([text for text, _ in texts], add_special_tokens=False)
+        encoded = []
+        for encoding, (_, spans) in zip(encodings, texts, strict=True):
+            first, last = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+            first = np.minimum(first, last - 1)  # Some tokenizers give a space the empty span after it.
+            marked = np.zeros(len(first), bool)
+            for start, stop in spans:
+                marked |= (last > start) & (first < stop)
+            encoded.append((np.array(encoding.ids, np.int32), marked))
+        return encoded
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
+
+    def save(self, folder: str | Path) -> None:
+        self._source.save_pretrained(str(folder))
+
+    def render_chat(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Span]]:
+        if self._template is None:
+            raise InputError(NO_TEMPLATE)
+        return self._template.render_marked(messages, tools)
+
+    def render_prompt(self, text: str) -> str:
+        if self._template is None:
+            raise InputError(NO_TEMPLATE)
+        return self._template.render([{"role": "user", "content": text}], add_generation_prompt=True)
+
+    def _with_template(self, template: str) -> Tokenizer:
+        if template == self._source.chat_template:
+            return self
+        source = copy.copy(self._source)
+        source.chat_template = template
+        return PretrainedTokenizer(source)
+
+
+def load_pretrained(name: str, revision: str | None) -> PretrainedTokenizer:
+    folder = Path(name).expanduser()
+    where = str(folder) if folder.is_dir() else name
+    try:
+        source = AutoTokenizer.from_pretrained(where, revision=revision, trust_remote_code=False)
+    except Exception as error:  # The `tokenizers` library raises plain `Exception` for a damaged file.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot load the tokenizer {name!r} (give bytes, a folder or a Hub id): {reason}"
+        ) from None
+    if not hasattr(source, "backend_tokenizer"):
+        raise InputError(f"The tokenizer {name!r} has no tokenizer.json, and cannot be converted to one.")
+    # From a model's config alone, Transformers builds a tokenizer that knows only its special tokens.
+    if len(source) <= len(source.added_tokens_decoder) + 1:
+        raise InputError(f"{name} holds no tokenizer files; set data.tokenizer.")
+    return PretrainedTokenizer(source)
+
+
+def byte_tokenizer(end: str, literal: bool) -> PretrainedTokenizer:
+    """The byte tokenizer in Transformers' terms. If `literal`, the end token's name in a text is bytes."""
+    # Byte-level BPE spells printable bytes as themselves, and the others from U+0100 upwards.
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    source = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, split_special_tokens=literal)
+    return PretrainedTokenizer(source)

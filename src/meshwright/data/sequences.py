@@ -1,0 +1,127 @@
+"""Fixed-length sequences over memory-mapped tokens, in any order."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from meshwright.config.data import DataConfig
+from meshwright.data.cache import digest, map_array, open_entry
+from meshwright.data.packing import Extent, write_index
+from meshwright.data.rows import IGNORE
+from meshwright.errors import InputError
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Stats:
+    documents: int
+    """Rows that are in the sequences."""
+    tokens: int
+    """Positions that are not padding."""
+    supervised_tokens: int
+    """Positions that have a target."""
+    truncated: int
+    """Rows that lost their end."""
+    dropped: int
+    """Rows that are left out: empty ones, and over-long ones that are dropped or would keep no target."""
+
+
+class _Windows:
+    """Plain text as one stream, cut every `seq_len` tokens."""
+
+    def __init__(self, extent: Extent, seq_len: int) -> None:
+        self.extent, self.seq_len = extent, seq_len
+        documents, tokens = len(extent.rows), extent.stop - extent.start
+        self.count = -(-tokens // seq_len)
+        self.stats = Stats(documents, tokens, tokens - documents, 0, 0)
+
+    def fill(self, index: int, out: Arrays) -> int:
+        store = self.extent.store
+        start = self.extent.start + index * self.seq_len
+        tokens = store.tokens(start, min(start + self.seq_len + 1, self.extent.stop))
+        length = min(len(tokens), self.seq_len)
+        out["input_ids"][:length] = tokens[:length]
+        out["targets"][: len(tokens) - 1] = tokens[1:]
+        first, last = store.token_starts.searchsorted((start, start + length), "right")
+        ends = store.token_starts[first:last] - start
+        out["targets"][ends - 1] = IGNORE
+        begins = np.zeros(length + 1, np.int64)
+        begins[ends] = ends
+        out["position_ids"][:length] = np.arange(length) - np.maximum.accumulate(begins[:length])
+        return length
+
+
+class _Bins:
+    """Rows placed whole, as an index says."""
+
+    def __init__(self, extent: Extent, config: DataConfig) -> None:
+        self.extent = extent
+        key = digest(
+            extent.store.digest, extent.start, extent.stop, config.seq_len, config.pack, config.overlong
+        )
+        folder = extent.store.folder / f"index-{key}"
+        manifest = open_entry(folder, lambda: write_index(folder, extent, config), waiting=lambda: None)
+        self._segments = map_array(folder / "segments.bin").reshape(-1, 4)
+        self._starts = map_array(folder / "sequence_starts.bin")
+        self.count = len(self._starts) - 1
+        self.stats = Stats(**manifest["counts"])
+
+    def fill(self, index: int, out: Arrays) -> int:
+        store, at = self.extent.store, 0
+        for start, length, targets, label in self._segments[
+            self._starts[index] : self._starts[index + 1]
+        ].tolist():
+            tokens = store.tokens(start, start + targets + 1)
+            out["input_ids"][at : at + length] = tokens[:length]
+            out["targets"][at : at + targets] = (
+                tokens[1:] if label < 0 else store.labels[label + 1 : label + length]
+            )
+            out["position_ids"][at : at + length] = np.arange(length)
+            at += length
+        return at
+
+
+class Sequences:
+    """`sequences[i]` gives four int64 arrays of shape [seq_len].
+
+    `targets[t]` is what position t must predict, or -100. `position_ids` restart at each document.
+    `attention_mask` is 1 for the real tokens, which come first; `input_ids` are 0 in the padding.
+    """
+
+    def __init__(self, name: str, extents: Sequence[Extent], config: DataConfig) -> None:
+        self.name, self.seq_len = name, config.seq_len
+        self._parts = [
+            _Windows(extent, config.seq_len)
+            if config.pack and not len(extent.store.labels)
+            else _Bins(extent, config)
+            for extent in extents
+        ]
+        *kept, dropped = map(sum, zip(*(astuple(part.stats) for part in self._parts), strict=True))
+        empty = sum(extent.store.empty_rows for extent in extents if extent.start == 0)
+        self.stats = Stats(*kept, dropped + empty)  # type: ignore[call-arg]
+        content = [(extent.store.digest, extent.start, extent.stop) for extent in extents]
+        self.fingerprint = digest(content, config.seq_len, config.pack, self.stats.truncated)
+        if not self.stats.supervised_tokens:
+            cause = "its rows have no token with a label"
+            if dropped:
+                cause = f"data.seq_len={config.seq_len} cuts off or drops every supervised token; raise it"
+            raise InputError(f"{name} leaves nothing to learn: {cause}.")
+
+    def __len__(self) -> int:
+        return sum(part.count for part in self._parts)
+
+    def __getitem__(self, index: int) -> Arrays:
+        index = range(len(self))[operator.index(index)]
+        for part in self._parts:
+            if index < part.count:
+                break
+            index -= part.count
+        out = {
+            key: np.zeros(self.seq_len, np.int64) for key in ("input_ids", "position_ids", "attention_mask")
+        }
+        out["targets"] = np.full(self.seq_len, IGNORE, np.int64)
+        out["attention_mask"][: part.fill(index, out)] = 1
+        return out

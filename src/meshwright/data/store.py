@@ -1,0 +1,103 @@
+"""A source's tokens, prepared once and then memory-mapped."""
+
+import bisect
+import functools
+import itertools
+from pathlib import Path
+
+import numpy as np
+
+from meshwright.config.data import Source
+from meshwright.data.build import tokenize_files
+from meshwright.data.cache import Manifest, digest, map_array, open_entry
+from meshwright.data.encode import place
+from meshwright.data.files import find_files, format_of
+from meshwright.data.progress import announce, progress_bar
+from meshwright.data.token_files import index_token_files
+from meshwright.data.tokenizer import ByteTokenizer, Tokenizer
+from meshwright.errors import InputError
+
+MAX_OPEN_SHARDS = 64
+
+
+class Store:
+    """Rows of tokens, end to end. Row i is `token_starts[i]:token_starts[i + 1]`, and its labels likewise."""
+
+    def __init__(
+        self, name: str, source: Source, files: list[Path], folder: Path, manifest: Manifest
+    ) -> None:
+        self.name, self.folder = name, folder
+        self.digest: str = manifest["digest"]
+        self.max_id: int = manifest["max_id"]
+        self.empty_rows: int = manifest["empty_rows"]
+        self.token_starts = map_array(folder / "token_starts.bin")
+        self.labels = map_array(folder / "labels.bin", "<i4")
+        no_labels = np.broadcast_to(np.int64(0), self.token_starts.shape)
+        self.label_starts = map_array(folder / "label_starts.bin") if len(self.labels) else no_labels
+        self.rows = len(self.token_starts) - 1
+        self._source, self._files, self._shards = source, files, manifest["shards"]
+        self._shard_starts = [0, *itertools.accumulate(shard["count"] for shard in self._shards)]
+        self._shard = functools.lru_cache(MAX_OPEN_SHARDS)(self._map_shard)  # Each map holds a descriptor.
+
+    def _map_shard(self, index: int) -> np.ndarray:
+        shard = self._shards[index]
+        return map_array(self.folder / shard["path"], shard["dtype"], shard["offset"], shard["count"])
+
+    def tokens(self, start: int, stop: int) -> np.ndarray:
+        parts = []
+        while start < stop:
+            index = bisect.bisect_right(self._shard_starts, start) - 1
+            first = self._shard_starts[index]
+            parts.append(self._shard(index)[start - first : stop - first])
+            start += len(parts[-1])
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.int64, casting="unsafe")
+
+    def origin(self, row: int) -> str:
+        """Where a row came from, for a message."""
+        origins = map_array(self.folder / "origins.bin").reshape(-1, 2)
+        if not len(origins):
+            return f"{self.name}, document {row + 1}"
+        path = self._files[origins[row, 0]]
+        return place(path, format_of(path, self._source), int(origins[row, 1]))
+
+
+def open_store(source: Source, tokenizer: Tokenizer | None, chat: bool, root: Path, progress: bool) -> Store:
+    name = source.dataset or Path(source.path or "").name or str(source.path)
+    files = find_files(source)
+    formats = {format_of(path, source) for path in files}
+    in_place = bool(formats & {"npy", "bin"})
+    if in_place and formats - {"npy", "bin"}:
+        raise InputError(f"{source.path} holds both token files and other data; make them two sources.")
+    if source.token_dtype is not None and "bin" not in formats:
+        raise InputError(f"token_dtype is for .bin files, and {source.path} has none.")
+    if source.document_end is not None and not in_place:
+        raise InputError(f"document_end is for .npy and .bin files, and {source.path} has none.")
+    document_end = source.document_end
+    if document_end is None and tokenizer is not None and not isinstance(tokenizer, ByteTokenizer):
+        document_end = tokenizer.eos_id
+    reading = source.model_dump(include={"format", "columns", "token_dtype"})
+    encoding = [document_end] if in_place else [tokenizer and tokenizer.fingerprint, chat]
+    stamps = _stamps(files)
+    folder = root / "tokens" / digest(stamps, reading, encoding)
+
+    def build() -> Manifest:
+        with progress_bar(f"Preparing {name}", sum(stamp[1] for stamp in stamps), progress) as report:
+            if in_place:
+                manifest = index_token_files(folder, files, source, document_end, report)
+            else:
+                manifest = tokenize_files(folder, files, source, tokenizer, chat, report)
+        if _stamps(files) != stamps:
+            raise InputError(f"{name} changed while it was being prepared; start again when it is complete.")
+        return manifest
+
+    manifest = open_entry(folder, build, lambda: announce(f"Another process is preparing {name}.", progress))
+    store = Store(name, source, files, folder, manifest)
+    if not store.rows:
+        raise InputError(f"{source.path or source.dataset} holds no data: it is empty, or all its rows are.")
+    return store
+
+
+def _stamps(files: list[Path]) -> list[tuple[str, int, int, int]]:
+    # The change time catches an edit that keeps the size and restores the modification time.
+    stats = ((path, path.stat()) for path in files)
+    return [(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]

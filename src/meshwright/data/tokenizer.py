@@ -1,0 +1,140 @@
+"""What training asks of a tokenizer, and the byte tokenizer, which needs no library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshwright.config.text import detect_encoding
+from meshwright.errors import InputError
+
+Span = tuple[int, int]
+Message = dict[str, Any]
+
+MAX_TEMPLATE_BYTES = 1 << 20
+PLAIN_TEMPLATE = (
+    "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
+    "{% for message in messages %}{{ message.role + ':\\n' + message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}{% endfor %}"
+    "{{ 'assistant:\\n' if add_generation_prompt else '' }}"
+)
+NO_TEMPLATE = (
+    "a conversation needs a chat template, and the tokenizer has none; "
+    'set data.chat_template to a Jinja file or to "plain", or use an instruction-tuned tokenizer'
+)
+
+
+class Tokenizer(ABC):
+    """Text to ids and back. No method adds a token unless it says so."""
+
+    vocab_size: int
+    bos_id: int | None = None
+    eos_id: int | None = None
+    pad_id: int | None = None
+    stop_ids: tuple[int, ...] = ()
+    """The ids that end generation."""
+    has_chat_template: bool = False
+    start_id: int | None = None
+    """The id that every plain document begins with, if this tokenizer adds one."""
+    fingerprint: str
+    """Changes whenever the ids of some row could."""
+
+    @abstractmethod
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The ids of each text."""
+
+    @abstractmethod
+    def encode_marked(self, texts: Sequence[tuple[str, list[Span]]]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The ids of each text, and for each id whether it overlaps one of that text's character spans."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of the ids, special tokens included."""
+
+    @abstractmethod
+    def save(self, folder: str | Path) -> None:
+        """Write files that `transformers.AutoTokenizer` and `load_tokenizer` read."""
+
+    @abstractmethod
+    def _with_template(self, template: str) -> "Tokenizer": ...
+
+    def with_chat_template(self, name: str | None) -> "Tokenizer":
+        """This tokenizer with the template that `data.chat_template` names; itself for None."""
+        if name is None:
+            return self
+        return self._with_template(PLAIN_TEMPLATE if name == "plain" else _read_template(name))
+
+    def render_chat(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Span]]:
+        """A conversation as text, and the spans of the assistant's turns, each with its end token."""
+        raise InputError(NO_TEMPLATE)
+
+    def render_prompt(self, text: str) -> str:
+        """A user's turn as text, up to where the assistant's answer begins."""
+        raise InputError(NO_TEMPLATE)
+
+    def encode_prompt(self, text: str, chat: bool = False) -> list[int]:
+        """The ids that training would begin this document with, or this exchange if `chat`."""
+        ids = self.encode([self.render_prompt(text) if chat else text])[0].tolist()
+        if not chat and self.start_id is not None and ids[:1] != [self.start_id]:
+            ids.insert(0, self.start_id)
+        return ids
+
+
+class ByteTokenizer(Tokenizer):
+    """UTF-8 bytes as ids 0 to 255, and 256 to end a document."""
+
+    END = "<|endoftext|>"
+    vocab_size = 257
+    eos_id = 256
+    stop_ids = (256,)
+    fingerprint = "bytes"
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def encode_marked(self, texts: Sequence[tuple[str, list[Span]]]) -> list[tuple[np.ndarray, np.ndarray]]:
+        encoded = []
+        for text, spans in texts:
+            ids = np.frombuffer(text.encode(), np.uint8)
+            marked = np.zeros(len(ids), bool)
+            for start, stop in spans:
+                marked[len(text[:start].encode()) : len(text[:stop].encode())] = True
+            encoded.append((ids, marked))
+        return encoded
+
+    def decode(self, ids: Iterable[int]) -> str:
+        # A model's vocabulary may be larger than the tokenizer's; its extra ids have no text.
+        parts = (self.END.encode() if i == 256 else bytes([i]) for i in map(int, ids) if 0 <= i <= 256)
+        return b"".join(parts).decode(errors="replace")
+
+    def save(self, folder: str | Path) -> None:
+        from meshwright.data.pretrained import byte_tokenizer
+
+        byte_tokenizer(self.END, literal=True).save(folder)
+
+    def _with_template(self, template: str) -> Tokenizer:
+        from meshwright.data.pretrained import byte_tokenizer
+
+        return byte_tokenizer(self.END, literal=False)._with_template(template)
+
+
+def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
+    """The tokenizer called `bytes`, or one from a folder or the Hub. Its code is never run."""
+    if name == "bytes":
+        return ByteTokenizer()
+    from meshwright.data.pretrained import load_pretrained
+
+    return load_pretrained(name, revision)
+
+
+def _read_template(name: str) -> str:
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            raw = file.read(MAX_TEMPLATE_BYTES + 1)
+        if len(raw) > MAX_TEMPLATE_BYTES:
+            raise InputError(f"data.chat_template={name!r} is larger than {MAX_TEMPLATE_BYTES:,} bytes.")
+        return raw.decode(detect_encoding(raw)).replace("\r\n", "\n")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f'data.chat_template must be "plain" or a Jinja file: {error}') from None
