@@ -1,12 +1,14 @@
-"""The typed job: every section but `[data]` and `[distributed]`, which have files of their own."""
+"""The typed job: the whole, and each section that has no file of its own."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from meshwright.config.checkpoint import CheckpointConfig
 from meshwright.config.data import DataConfig
 from meshwright.config.distributed import DistributedConfig
 from meshwright.config.section import Count, Fraction, NonNegative, Number, Positive, Section
+from meshwright.config.slurm import SlurmConfig
 
 Beta = Annotated[Number, Field(ge=0, lt=1)]
 
@@ -105,15 +107,6 @@ class ScheduleConfig(Section):
     """The share of the run in which `wsd` decays."""
 
 
-class CheckpointConfig(Section):
-    """When to save, and what to keep."""
-
-    every: Count = 100
-    """Steps between checkpoints. One also follows the last step; 0 leaves only that one."""
-    keep: Positive = 3
-    """How many of the newest checkpoints are kept."""
-
-
 class Config(Section):
     """A whole job."""
 
@@ -125,6 +118,7 @@ class Config(Section):
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
     distributed: DistributedConfig = Field(default_factory=DistributedConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    slurm: SlurmConfig = Field(default_factory=SlurmConfig)
 
     def replace(self, **sections: dict[str, Any]) -> "Config":
         """A validated copy with some keys changed: `config.replace(train={"steps": 10})`."""
