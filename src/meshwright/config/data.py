@@ -1,5 +1,6 @@
 """The `[data]` section."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -137,9 +138,13 @@ class DataConfig(Section):
         paths = {"train": self.train, "eval": self.eval, "cache_dir": self.cache_dir}
         if self.chat_template != "plain":
             paths["chat_template"] = self.chat_template
-        if self.tokenizer and self.tokenizer != "bytes" and Path(self.tokenizer).expanduser().is_dir():
+        if self.tokenizer != "bytes" and _is_folder(self.tokenizer):
             paths["tokenizer"] = self.tokenizer
         return self.model_copy(update={key: _absolute(v) for key, v in paths.items() if v is not None})
+
+
+def _is_folder(name: str | None) -> bool:
+    return bool(name) and os.path.isdir(_absolute(name))  # noqa: PTH112 (`Path` raises for a long name)
 
 
 def _absolute(value: Any) -> Any:
@@ -148,5 +153,11 @@ def _absolute(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _absolute(item) for name, item in value.items()}
     if isinstance(value, Source):
-        return value.model_copy(update={"path": _absolute(value.path)}) if value.path else value
-    return str(Path(value).expanduser().absolute())
+        if value.path is not None:
+            return value.model_copy(update={"path": _absolute(value.path)})
+        return (
+            value.model_copy(update={"dataset": _absolute(value.dataset)})
+            if _is_folder(value.dataset)
+            else value
+        )
+    return str(Path(os.path.expanduser(value)).absolute())  # noqa: PTH111 (`Path` raises for an unknown user)

@@ -124,8 +124,10 @@ def _write(
     writer.append("token_starts", table[:, 0])
     writer.append("label_starts", table[:, 1])
     writer.append("origins", table[:, 2:].ravel())
-    for name, dtype, column in (("tokens", journal.dtype, 0), ("labels", "<i4", 1)):
-        if arrays := [pair[column] for pair in encoded if pair[column] is not None]:
+    all_ids = [ids for ids, _ in encoded]
+    all_labels = [labels for _, labels in encoded if labels is not None]
+    for name, dtype, arrays in (("tokens", journal.dtype, all_ids), ("labels", "<i4", all_labels)):
+        if arrays:
             values = np.concatenate(arrays)
             journal.max_id = max(journal.max_id, int(values.max(initial=0)))
             writer.append(name, values, dtype)

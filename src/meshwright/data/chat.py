@@ -60,11 +60,8 @@ class ChatTemplate:
             if end := self._end.match(text, stop):
                 stop = end.end()
             elif index == len(messages) - 1:  # The template ends no turn, and the model must learn to stop.
-                text = (
-                    text
-                    if self._tokenizer.eos_token in (None, *text[stop:].split())
-                    else text + self._tokenizer.eos_token
-                )
+                eos = self._tokenizer.eos_token or ""
+                text += "" if eos in text[stop:] else eos
                 stop = len(text)
             if message.get("weight") != 0:
                 spans.append((start, stop))

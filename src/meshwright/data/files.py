@@ -43,9 +43,15 @@ def find_files(source: Source) -> list[Path]:
     """The source's files, in the order of their paths."""
     if source.path is None:
         return _dataset_files(source)
-    path = Path(source.path).expanduser().absolute()
+    try:
+        return _local_files(Path(source.path).expanduser().absolute(), any_name=source.format is not None)
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"Cannot look for data at {source.path[:200]}: {error.args[-1]}") from None
+
+
+def _local_files(path: Path, any_name: bool) -> list[Path]:
     if path.is_dir():
-        files = _folder_files(path, any_name=source.format is not None)
+        files = _folder_files(path, any_name)
     elif path.exists():
         if not path.is_file():
             raise InputError(f"{path} is not a regular file; data must be readable more than once.")

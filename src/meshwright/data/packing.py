@@ -84,6 +84,7 @@ def _segments(extent: Extent, config: DataConfig, counts: Counter[str]) -> Itera
 def best_fit(lengths: list[int], capacity: int) -> list[list[int]]:
     """Group indices so that no group exceeds `capacity`: longest first, each into the tightest space."""
     groups: list[list[int]] = []
+    group: list[int]
     with_space: dict[int, list[list[int]]] = defaultdict(list)
     spaces: list[int] = []  # The keys of `with_space` that have a group, ascending.
     for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):

@@ -9,8 +9,10 @@ LINE_EVERY_SEC = 10
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal: control characters other than tab and line feed are spelled out."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    """Text that cannot steer a terminal: control characters, and those it cannot show, are spelled out."""
+    text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def announce(text: str, shown: bool) -> None:

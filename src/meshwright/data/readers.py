@@ -69,8 +69,8 @@ def _json_values(file: io.BufferedReader) -> Rows:
         try:
             value, stop = decode(text, at)
         except json.JSONDecodeError as error:
-            # No JSON token spans lines, so more text can only mend an error on the last line.
-            if finished or text.find("\n", error.pos) >= 0:
+            cut_short = error.msg.startswith("Unterminated string") or error.pos > len(text) - 16
+            if finished or not cut_short:
                 where = f"line {line + text.count(chr(10), at, error.pos)}, near {text[error.pos :][:20]!r}"
                 raise InputError(
                     f"{file.name}, line {line}: not valid JSON: {error.msg} ({where})."
@@ -139,7 +139,11 @@ def _find_header(
             header = next(csv.reader([line[:100_000]], delimiter=delimiter), [])
             if columns_used(header, columns):
                 return number, header, delimiter
-    raise InputError(f"{file.name} has no header; it begins {first[:100]!r}. {expected_columns(columns)}.")
+    if not first:
+        raise InputError(f"{file.name} is empty.")
+    raise InputError(
+        f"{file.name} has no usable header; it begins {first[:100]!r}. {expected_columns(columns)}."
+    )
 
 
 def _arrow_rows(file: io.BufferedReader, columns: Columns | None, parquet: bool) -> Rows:

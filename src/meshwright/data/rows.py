@@ -16,7 +16,7 @@ from meshwright.errors import InputError
 
 IGNORE = -100
 MAX_ID = 2**31 - 1
-MAX_MESSAGES = 2000
+MAX_MESSAGES = 1000
 
 # The columns that make a row, by what each means. The first entry that a row has wins.
 _SPELLINGS: tuple[dict[str, str], ...] = (
@@ -214,7 +214,7 @@ def _listed(value: Any, column: str) -> list[Any]:
     except (ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, list):
-        raise InputError(f"{column} must be a list, not {_show(value)}")
+        raise InputError(f"{column} must be a JSON list, not {_show(value)}")
     return parsed
 
 
