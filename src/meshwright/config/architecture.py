@@ -2,15 +2,16 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from meshwright.config.explain import nearest
-from meshwright.config.section import NonNegative, Positive, Section
+from meshwright.config.section import Count, NonNegative, Number, Positive, Section
 from meshwright.errors import InputError
 
 MAX_LAYERS = 4096
+AboveZero = Annotated[Number, Field(gt=0)]
 
 
 class Unsupported(InputError):
@@ -19,14 +20,14 @@ class Unsupported(InputError):
 
 class Rope(Section):
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
-    rope_theta: NonNegative
-    factor: NonNegative = 1.0
+    rope_theta: AboveZero
+    factor: AboveZero = 1.0
     original_max_position_embeddings: Positive
-    low_freq_factor: NonNegative = 1.0
-    high_freq_factor: NonNegative = 4.0
+    low_freq_factor: AboveZero = 1.0
+    high_freq_factor: AboveZero = 4.0
     attention_factor: NonNegative | None = None
-    beta_fast: NonNegative = 32.0
-    beta_slow: NonNegative = 1.0
+    beta_fast: AboveZero = 32.0
+    beta_slow: AboveZero = 1.0
     mscale: NonNegative | None = None
     mscale_all_dim: NonNegative | None = None
     truncate: bool = True
@@ -48,7 +49,8 @@ class _Keys(Section):
     rms_norm_eps: NonNegative = 1e-6
     tie_word_embeddings: bool = False
     pad_token_id: int | None = None
-    rope_theta: NonNegative = 10000.0
+    rope_theta: AboveZero = 10000.0
+    original_max_position_embeddings: Positive | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     partial_rotary_factor: NonNegative = 1.0
@@ -59,7 +61,7 @@ class _Keys(Section):
     sliding_window: Positive | None = None
     max_window_layers: int = 28
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    num_experts: int = 0
+    num_experts: Count = 0
     num_experts_per_tok: Positive = 2
     moe_intermediate_size: Positive | None = None
     norm_topk_prob: bool = False
@@ -75,6 +77,7 @@ _COMMON = {
     *("num_key_value_heads", "head_dim", "hidden_act", "max_position_embeddings", "initializer_range"),
     *("rms_norm_eps", "tie_word_embeddings", "pad_token_id", "attention_dropout"),
     *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
+    "original_max_position_embeddings",
 }
 _QWEN = {"max_position_embeddings": 32768, "use_sliding_window": False, "sliding_window": 4096}
 _LAYERED = {"num_key_value_heads": 32, "max_window_layers": 28, "layer_types": None}
@@ -168,15 +171,19 @@ def check_keys(given: dict[str, Any], known: set[str], model_type: str) -> None:
         raise InputError(f"model.config.{key} is not a key of {model_type} models{hint}")
 
 
+def refuse_quantized(config: dict[str, Any]) -> None:
+    if config.get("quantization_config"):
+        raise InputError(
+            "The model is quantized, and meshwright trains unquantized weights; use the original."
+        )
+
+
 def read_architecture(config: dict[str, Any]) -> Architecture:
     """Raises `Unsupported` if the built-in decoder would not compute what Transformers does."""
     family = config.get("model_type", "llama")
     if not isinstance(family, str) or family not in FAMILIES:
         raise Unsupported(f"model_type={family!r} is not one of {', '.join(FAMILIES)}")
-    if "quantization_config" in config:
-        raise InputError(
-            "The model is quantized, and meshwright trains unquantized weights; use the original."
-        )
+    refuse_quantized(config)
     values = {key: value for key, value in config.items() if key in _COMMON or key in FAMILIES[family]}
     if "num_local_experts" in config and "num_experts" in FAMILIES[family]:
         values["num_experts"] = config["num_local_experts"]
@@ -198,6 +205,10 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
             raise Unsupported(f"{key}={getattr(keys, key)!r} is not implemented")
     if config.get("is_causal") is False:
         raise Unsupported("is_causal=false is not implemented")
+    if config.get("per_layer_config"):
+        raise Unsupported("per_layer_config is not implemented")
+    if family == "mistral" and "layer_types" in config:  # Transformers reads this as another family.
+        raise Unsupported("layer_types is not implemented for mistral")
     return _checked(_build(family, keys))
 
 
@@ -208,6 +219,10 @@ def _build(family: str, keys: _Keys) -> Architecture:
         raise InputError(
             f"model.config.num_attention_heads={keys.num_attention_heads} does not divide "
             f"hidden_size={keys.hidden_size}; change one of them, or give head_dim."
+        )
+    if not -keys.vocab_size <= (keys.pad_token_id or 0) < keys.vocab_size:
+        raise InputError(
+            f"model.config.pad_token_id={keys.pad_token_id} is outside the vocabulary of {keys.vocab_size}."
         )
     sparse = [
         layer
@@ -250,12 +265,21 @@ def _rope(keys: _Keys) -> Rope:
         del given["partial_rotary_factor"]
     values = {"rope_theta": keys.rope_theta, "original_max_position_embeddings": keys.max_position_embeddings}
     values |= given
-    if given.get("rope_type") == "yarn":
-        values.setdefault("factor", keys.max_position_embeddings / values["original_max_position_embeddings"])
+    if keys.original_max_position_embeddings:  # Transformers prefers it to the one inside.
+        values["original_max_position_embeddings"] = keys.original_max_position_embeddings
     try:
-        return Rope.model_validate(values)
+        rope = Rope.model_validate(values)
     except ValidationError:
         raise Unsupported(f"the RoPE setting {json.dumps(given, default=str)} is not implemented") from None
+    needs = {"linear": {"factor"}, "llama3": {"factor", "low_freq_factor", "high_freq_factor"}}
+    if missing := needs.get(rope.rope_type, set()) - given.keys():
+        raise InputError(f"model.config: {rope.rope_type} RoPE scaling needs {', '.join(sorted(missing))}.")
+    if rope.rope_type == "default" and rope.factor != 1:
+        raise InputError("model.config: a RoPE factor needs a rope_type: linear, llama3 or yarn.")
+    if rope.rope_type == "yarn" and "factor" not in given:
+        factor = keys.max_position_embeddings / rope.original_max_position_embeddings
+        return rope.model_copy(update={"factor": factor})
+    return rope
 
 
 def _windows(family: str, keys: _Keys) -> tuple[int | None, ...]:
@@ -270,13 +294,15 @@ def _windows(family: str, keys: _Keys) -> tuple[int | None, ...]:
             f"model.config.layer_types has {len(keys.layer_types)} entries for {len(layers)} layers; "
             'give one for each, or "null".'
         )
+    if window is None and "sliding_attention" in keys.layer_types:
+        raise InputError("model.config.layer_types has sliding layers; they need use_sliding_window=true.")
     return tuple(window if kind == "sliding_attention" else None for kind in keys.layer_types)
 
 
 def _checked(arch: Architecture) -> Architecture:
     if arch.heads % arch.kv_heads:
         raise InputError(
-            f"model.config.num_key_value_heads={arch.kv_heads} does not divide the {arch.heads} attention heads."
+            f"model.config.num_key_value_heads={arch.kv_heads} does not divide the {arch.heads} heads."
         )
     if arch.head_dim % 2:
         raise InputError(f"model.config gives heads of size {arch.head_dim}; RoPE needs an even size.")

@@ -7,6 +7,8 @@ from pydantic import Field, field_validator, model_validator
 from meshwright.config.checkpoint import CheckpointConfig
 from meshwright.config.data import DataConfig
 from meshwright.config.distributed import DistributedConfig
+from meshwright.config.export import ExportConfig
+from meshwright.config.lora import LoraConfig
 from meshwright.config.section import Count, Fraction, NonNegative, Number, Positive, Section
 from meshwright.config.slurm import SlurmConfig
 
@@ -118,6 +120,8 @@ class Config(Section):
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
     distributed: DistributedConfig = Field(default_factory=DistributedConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    lora: LoraConfig | None = None
+    export: ExportConfig = Field(default_factory=ExportConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)
 
     def replace(self, **sections: dict[str, Any]) -> "Config":

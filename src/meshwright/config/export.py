@@ -1,0 +1,26 @@
+"""The `[export]` section."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from meshwright.config.section import Section
+
+ExportDtype = Literal["float32", "bfloat16", "float16"]
+
+
+class ExportConfig(Section):
+    """A folder for Transformers or PEFT, written at the end of the run."""
+
+    dir: str | None = Field(None, min_length=1)
+    """Where to export after the last step. Leave it out to export later, with `meshwright export`."""
+    dtype: ExportDtype | None = None
+    """The dtype of the exported weights. Default: the source's; float32 for an adapter or a new model."""
+    merge: bool = False
+    """Add the adapters to the weights, and export a whole model."""
+
+    @model_validator(mode="after")
+    def _needs_dir(self) -> Self:
+        if self.dir is None and (self.dtype or self.merge):
+            raise ValueError("dtype and merge have no effect without export.dir")
+        return self

@@ -1,0 +1,49 @@
+"""Settings that a `config.json` can spell in more than one way, where one spelling hides another."""
+
+from typing import Any
+
+from meshwright.errors import InputError
+
+_ROPE = ("rope_scaling", "rope_parameters")  # The old spelling, which wins, and the new.
+_EXPERTS = ("num_experts", "num_local_experts")
+
+
+def merge_config(source: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A source's config with `[model.config]` applied, so that no key of the source hides a change."""
+    merged = dict(source)
+    if changes.keys() & {"rope_theta", *_ROPE}:
+        old, new = _rope(source), _rope(changes)
+        merged = {key: value for key, value in merged.items() if key not in _ROPE}
+        if "rope_theta" in old:
+            merged["rope_theta"] = old.pop("rope_theta")
+        # A table that names no type adjusts the source's scaling; an empty one or "null" removes it.
+        removed = bool(changes.keys() & _ROPE) and not new
+        rope = new if removed or new.keys() & {"rope_type", "type"} else old | new
+        changes = {key: value for key, value in changes.items() if key not in _ROPE}
+        merged |= {"rope_parameters": rope} if rope else {}
+    if changes.keys() & _EXPERTS:
+        merged = {key: value for key, value in merged.items() if key not in _EXPERTS}
+    if changes.keys() & {"use_sliding_window", "max_window_layers"}:
+        merged.pop("layer_types", None)  # Derived from those two.
+    merged |= changes
+    off = merged.get("model_type") in ("qwen2", "qwen3", "qwen3_moe") and not merged.get("use_sliding_window")
+    if off and changes.get("sliding_window") and "use_sliding_window" not in changes:
+        raise InputError("model.config.sliding_window has no effect without use_sliding_window=true.")
+    return merged
+
+
+def in_both_spellings(config: dict[str, Any]) -> dict[str, Any]:
+    """Add the old spelling of RoPE. Readers that predate `rope_parameters` would use their own defaults."""
+    rope = _rope(config)
+    if not rope or any(isinstance(value, dict) for value in rope.values()):  # One table a kind of layer.
+        return config
+    outside = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    scaled = rope.get("rope_type", rope.get("type", "default")) != "default"
+    return config | outside | ({"rope_scaling": rope} if scaled else {})
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise InputError(f"model.config: the RoPE setting {rope!r} must be a table.")
+    return dict(rope)

@@ -1,0 +1,129 @@
+"""Low-rank adapters (Hu et al., 2021), added in place so that every weight keeps its name."""
+
+import functools
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from meshwright.config.explain import nearest
+from meshwright.config.lora import LoraConfig
+from meshwright.errors import InputError
+from meshwright.models.init import init_normal
+from meshwright.runtime.shards import Shard
+from meshwright.weights.mappers import list_names
+
+DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+
+
+class Adapted(nn.Module):
+    """Mixed into the class of a targeted layer."""
+
+    lora_A: nn.Linear
+    lora_B: nn.Linear
+    lora_scale: float
+
+    def delta(self, x: torch.Tensor) -> torch.Tensor:
+        return self.lora_B(self.lora_A(x) * self.lora_scale)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x) + self.delta(x)
+
+
+def add_adapters(module: nn.Module, config: LoraConfig) -> list[str]:
+    """Adapt the targeted layers of one stage and freeze all else but `also_train`. Returns their names."""
+    layers = targeted_layers(module, config)
+    trained = {id(weight) for name, weight in _weights(module).items() if _any_match(name, config.also_train)}
+    for weight in module.parameters():
+        weight.requires_grad_(weight.requires_grad and id(weight) in trained)
+    for layer in layers.values():
+        base = layer.get_parameter("weight")
+        outputs, inputs = reversed(base.shape) if is_transposed(layer) else base.shape
+        layer.__class__ = _adapted_class(type(layer))  # type: ignore[arg-type]
+        assert isinstance(layer, Adapted)
+        layer.lora_A = nn.Linear(inputs, config.rank, bias=False, device=base.device, dtype=base.dtype)
+        layer.lora_B = nn.Linear(config.rank, outputs, bias=False, device=base.device, dtype=base.dtype)
+        layer.lora_scale = config.scale
+    return list(layers)
+
+
+def check_patterns(config: LoraConfig, whole_model: nn.Module) -> None:
+    """Refuse a pattern that matches nothing, or that names a layer which cannot take an adapter."""
+    usable = _usable_layers(whole_model)
+    if not usable:
+        raise InputError("lora.targets: the model has no linear layer that can take an adapter.")
+    layers = {name.rpartition(".")[0] for name in _weights(whole_model) if not is_adapter(name)}
+    for pattern in [] if config.targets == "all-linear" else config.targets:
+        if not any(matches(name, pattern) for name in usable):
+            found = [name for name in layers if matches(name, pattern)]
+            cause = (
+                f"matches only {list_names(found, 3)}, which cannot take" if found else "matches nothing for"
+            )
+            kinds = list_names({name.rpartition(".")[2] for name in usable})
+            raise InputError(
+                f"lora.targets: {pattern!r} {cause} an adapter; the layers that can are {kinds}."
+            )
+    weights = _weights(whole_model)
+    for pattern in config.also_train:
+        if not any(matches(name, pattern) for name in weights):
+            close = nearest(pattern, {part for name in weights for part in name.split(".")})
+            hint = f"; did you mean {close!r}?" if close else "."
+            raise InputError(f"lora.also_train: {pattern!r} matches no weight{hint}")
+
+
+def targeted_layers(module: nn.Module, config: LoraConfig) -> dict[str, nn.Module]:
+    layers = _usable_layers(module)
+    if config.targets != "all-linear":
+        return {name: layer for name, layer in layers.items() if _any_match(name, config.targets)}
+    head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
+    return {name: layer for name, layer in layers.items() if layer is not head and name != "lm_head"}
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((DOWN, UP))
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Transformers' Conv1D is a linear layer that keeps its weight as [inputs, outputs]."""
+    return any(kind.__name__ == "Conv1D" for kind in type(layer).__mro__)
+
+
+def initialize_adapter(shard: Shard, seed: int, nonzero: bool = False) -> None:
+    """`lora_B` starts at zero, which leaves `lora_A` without a gradient; `nonzero` gives both one."""
+    if shard.name.endswith(UP) and not nonzero:
+        shard.local.zero_()
+    else:  # For `lora_A`, the variance that PEFT draws with.
+        init_normal(shard, seed, (3 * shard.shape[1]) ** -0.5 if shard.name.endswith(DOWN) else 0.02)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a pattern, which may hold wildcards, matches a run of the name's dotted parts."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _any_match(name: str, patterns: Iterable[str]) -> bool:
+    return any(matches(name, pattern) for pattern in patterns)
+
+
+def _weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    return dict(module.named_parameters(remove_duplicate=False))
+
+
+def _usable_layers(module: nn.Module) -> dict[str, nn.Module]:
+    """A model that reads some layers' weights without calling them names the rest in `adaptable`."""
+    patterns = getattr(module, "adaptable", ["*"])
+    uncalled = [layer.out_proj for layer in module.modules() if isinstance(layer, nn.MultiheadAttention)]
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if (isinstance(layer, nn.Linear) or is_transposed(layer))
+        and _any_match(name, patterns)
+        and layer not in uncalled
+        and not is_adapter(f"{name}.weight")
+    }
+
+
+@functools.cache
+def _adapted_class(base: type[nn.Module]) -> type[Adapted]:
+    return type(f"Adapted{base.__name__}", (Adapted, base), {})

@@ -1,0 +1,111 @@
+"""Safetensors files as lazy tensors, in both directions."""
+
+import json
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from meshwright.errors import InputError
+from meshwright.runtime.shards import Box
+from meshwright.weights.lazy import LazyTensor
+from meshwright.weights.mappers import Tensors
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+MAX_JSON_BYTES = 64 * 2**20
+_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
+    **{"U8": torch.uint8, "BOOL": torch.bool},
+}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than {MAX_JSON_BYTES // 2**20} MiB")
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read as JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return values
+
+
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def indexed_files(index: Path) -> list[str]:
+    """The files that an index names, all of which lie beside it."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise InputError(f"{index} has no weight_map.")
+    for name in weight_map.values():
+        if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
+            raise InputError(f"{index} names {name!r}, which is not a safetensors file of its own folder.")
+    return sorted(set(weight_map.values()))
+
+
+def open_tensors(paths: Sequence[Path]) -> dict[str, LazyTensor]:
+    """Reads the headers only."""
+    tensors: dict[str, LazyTensor] = {}
+    for path in paths:
+        try:
+            with safe_open(path, "pt") as file:
+                parts = {name: file.get_slice(name) for name in file.offset_keys()}
+                found = [(name, tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()]
+        except (SafetensorError, OSError) as error:
+            raise InputError(
+                f"{path} is not a whole safetensors file ({error}). Is it a cut download or a Git LFS pointer?"
+            ) from None
+        for name, shape, dtype in found:
+            if name in tensors:
+                raise InputError(f"{name} is in {path} and in another file of the model.")
+            if dtype not in _DTYPES:
+                raise InputError(f"{name} in {path} is quantized ({dtype}); use the unquantized model.")
+            tensors[name] = LazyTensor(shape, _DTYPES[dtype], partial(_read, path, name))
+    return tensors
+
+
+def _read(path: Path, name: str, box: Box) -> torch.Tensor:
+    # Opened for each read, so that the pages mapped for one tensor are released before the next.
+    with safe_open(path, "pt") as file:
+        return file.get_slice(name)[box.slices] if box.size else file.get_tensor(name)
+
+
+def size_of(tensor: LazyTensor) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def plan_files(tensors: Tensors, max_bytes: int) -> dict[str, list[str]]:
+    """The tensors of each file. One that is larger than `max_bytes` gets a file of its own."""
+    groups: list[list[str]] = []
+    room = 0
+    for name in sorted(tensors):
+        if not groups or size_of(tensors[name]) > room:
+            groups.append([])
+            room = max_bytes
+        groups[-1].append(name)
+        room -= size_of(tensors[name])
+    if len(groups) == 1:
+        return {SINGLE: groups[0]}
+    return {f"model-{n:05}-of-{len(groups):05}.safetensors": names for n, names in enumerate(groups, 1)}
+
+
+def write_index(folder: Path, tensors: Tensors, files: dict[str, list[str]]) -> None:
+    weight_map = {name: file for file, names in files.items() for name in names}
+    total = sum(map(size_of, tensors.values()))
+    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    # The library creates files that only their owner can read.
+    path.chmod(path.parent.stat().st_mode & 0o666)

@@ -1,0 +1,88 @@
+"""Filling this rank's shards from a source. Each rank reads its own boxes and nothing else."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+
+from meshwright.errors import InputError
+from meshwright.runtime.shards import Box, Shard
+from meshwright.weights.lazy import LazyTensor
+from meshwright.weights.mappers import Mapper, Tensors, list_names
+from meshwright.weights.source import Source
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def load_weights(
+    source: Source,
+    mapper: Mapper | None,
+    shards: Sequence[Shard],
+    *,
+    shapes: Shapes,
+    optional: Collection[str] = (),
+    unused: Collection[str] = (),
+) -> set[str]:
+    """Fill the shards that the source has, and return their names.
+
+    `shapes` describes the whole model, of which this rank may hold some stages only. The source must have
+    exactly those tensors, but for the patterns in `optional` (it may lack them) and `unused` (it may add them).
+    """
+    tensors = mapper(source.tensors()) if mapper else source.tensors()
+    return fill(shards, check_fit(source.name, tensors, shapes, optional, unused))
+
+
+def check_fit(
+    origin: str,
+    tensors: Tensors,
+    shapes: Shapes,
+    optional: Collection[str] = (),
+    unused: Collection[str] = (),
+) -> dict[str, LazyTensor]:
+    """The tensors that the model has. Lists by name those that are missing, extra or misshapen."""
+    shared = {name: tensor for name, tensor in tensors.items() if name in shapes}
+    problems = {
+        "missing": _except(shapes.keys() - shared.keys(), optional),
+        "not in the model": _except(tensors.keys() - shared.keys(), unused),
+        "misshapen": [
+            f"{name} is {list(tensor.shape)} for the model's {list(shapes[name])}"
+            for name, tensor in shared.items()
+            if tensor.shape != tuple(shapes[name])
+        ],
+    }
+    if lines := [f"  {kind}: {list_names(names)}" for kind, names in problems.items() if names]:
+        raise InputError("\n".join([f"The weights of {origin} do not fit the model.", *lines]))
+    return shared
+
+
+@torch.no_grad()
+def fill(shards: Sequence[Shard], tensors: Tensors) -> set[str]:
+    found = [shard for shard in shards if shard.name in tensors]
+    for shard in found:
+        tensor = tensors[shard.name]
+        if shard.local.is_floating_point() and not tensor.dtype.is_floating_point:
+            raise InputError(f"{shard.name} is quantized ({tensor.dtype}); use the unquantized model.")
+        if shard.local.numel():
+            shard.local.copy_(tensor.read(shard.box))
+    return {shard.name for shard in found}
+
+
+def tie(origin: str, tensors: Tensors, aliases: Mapping[str, str]) -> dict[str, LazyTensor]:
+    """Keep each tied weight once. `aliases` maps its other names to its own; a file may use any or all."""
+    result = dict(tensors)
+    for alias, name in aliases.items():
+        if (copy := result.pop(alias, None)) and not _same_start(result.setdefault(name, copy), copy):
+            raise InputError(
+                f"{origin} has different weights for {name} and {alias}, which its config ties; "
+                "set model.config.tie_word_embeddings=false."
+            )
+    return result
+
+
+def _same_start(first: LazyTensor, second: LazyTensor) -> bool:
+    corner = Box.whole(tuple(min(length, 256) for length in first.shape))
+    return first.shape == second.shape and torch.equal(first.read(corner), second.read(corner))
+
+
+def _except(names: Iterable[str], patterns: Collection[str]) -> list[str]:
+    return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in patterns)]

@@ -1,0 +1,128 @@
+"""A pretrained model's files, in a folder or on the Hub. Only JSON and safetensors are ever read."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from meshwright.errors import InputError
+from meshwright.weights.files import INDEX, SINGLE, indexed_files, open_tensors, read_json
+from meshwright.weights.lazy import LazyTensor
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_SAMPLES, _SAMPLE_BYTES = 1024, 32 * 2**10
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """A Hub id, or the absolute path of a folder."""
+    revision: str | None
+    """The commit on the Hub. None for a folder."""
+    config: dict[str, Any]
+
+    def file(self, *names: str) -> Path | None:
+        """One of these files, if the model has any. The Hub is asked only if none is cached."""
+        if self.revision is None:
+            return next((path for name in names if (path := Path(self.name, name)).is_file()), None)
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = {name: try_to_load_from_cache(self.name, name, revision=self.revision) for name in names}
+        if path_text := next((found for found in cached.values() if isinstance(found, str)), None):
+            return Path(path_text)
+        unknown = (name for name, found in cached.items() if found is None)
+        return next(filter(None, (_download(self.name, name, self.revision) for name in unknown)), None)
+
+    @cached_property
+    def has_tokenizer(self) -> bool:
+        return self.file(*_TOKENIZER_FILES) is not None
+
+    def fetch(self) -> list[Path]:
+        """The files of weights, downloaded if need be."""
+        first = self.file(SINGLE, INDEX)
+        if first is None:
+            raise InputError(f"model.source={self.name!r} has no {SINGLE}{self._why_no_weights()}")
+        if first.name == SINGLE:
+            return [first]
+        paths = {name: self.file(name) for name in indexed_files(first)}
+        if missing := [name for name, path in paths.items() if path is None]:
+            raise InputError(f"model.source={self.name!r} lacks {', '.join(missing)}, named in its index.")
+        return list(filter(None, paths.values()))
+
+    def tensors(self) -> dict[str, LazyTensor]:
+        return open_tensors(self.fetch())
+
+    @cached_property
+    def identity(self) -> str:
+        """The commit, or a digest of a folder's weights that survives a copy or a move.
+
+        The digest covers all of a model up to 32 MiB, and 1,024 evenly spaced pieces of a larger one.
+        """
+        if self.revision is not None:
+            return f"{self.name}@{self.revision}"
+        sizes = {path: path.stat().st_size for path in self.fetch()}
+        stride = max(_SAMPLE_BYTES, sum(sizes.values()) // _SAMPLES)
+        digest = hashlib.sha256(str(list(sizes.values())).encode())
+        for path, size in sizes.items():
+            with path.open("rb") as file:
+                for offset in range(0, size, stride):
+                    file.seek(offset)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return f"sha256:{digest.hexdigest()[:32]}"
+
+    def _why_no_weights(self) -> str:
+        if self.revision is None:
+            pickled = self.file(*_PICKLES) is not None
+        else:
+            from huggingface_hub import file_exists
+
+            pickled = any(file_exists(self.name, name, revision=self.revision) for name in _PICKLES)
+        if not pickled:
+            return f" and no {INDEX}."
+        return (
+            ", only pickled weights, which can run code when they are read. If you trust them, load the "
+            "model in Transformers and use the folder that `save_pretrained` writes."
+        )
+
+
+def open_source(source: str, revision: str | None = None) -> Source:
+    """A folder, or else a Hub id, which is pinned to a commit. Only `config.json` is fetched."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise InputError(f"model.revision={revision!r} is for Hub models, and {source} is a folder.")
+        if (folder / "config.json").is_file():
+            return Source(str(folder.resolve()), None, read_json(folder / "config.json"))
+        if (folder / "adapter_config.json").is_file():
+            raise InputError(f"model.source={source!r} holds only an adapter; export it with --merge.")
+    elif folder.exists():
+        raise InputError(f"model.source={source!r} is a file; give the folder that holds config.json.")
+    elif source.startswith(("/", ".", "~")) or source.count("/") > 1:
+        raise InputError(f"model.source={source!r}: there is no such folder.")
+    elif path := _download(source, "config.json", revision):
+        return Source(source, path.parent.name, read_json(path))  # The cache names the folder by its commit.
+    raise InputError(f"model.source={source!r} has no config.json.")
+
+
+def _download(repository: str, name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, name, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.GatedRepoError:
+        cause = "is gated; accept its terms on the Hub, and run `hf auth login`"
+    except errors.RevisionNotFoundError:
+        cause = f"has no revision {revision!r}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "is neither a folder nor a model on the Hub (a private one needs `hf auth login`)"
+    except OSError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = (
+            f"is not a folder, and its {name} is neither cached nor to be had from the Hub ({reason}). "
+            f"For a node without internet, run `hf download {repository}` into a cache that it shares"
+        )
+    raise InputError(f"model.source={repository!r} {cause}.")
