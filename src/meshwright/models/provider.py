@@ -1,0 +1,93 @@
+"""What the trainer asks of a model. The built-in decoder answers through the same interface as a user's."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from meshwright.config import DistributedConfig
+from meshwright.errors import InputError
+from meshwright.parallel.blocks import repeated_blocks
+from meshwright.runtime.session import Runtime
+from meshwright.runtime.shards import Shard
+from meshwright.weights.mappers import Mapper
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage of a pipeline. Without a pipeline the whole model is stage 0 of 1."""
+
+    index: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.count - 1
+
+
+class ModelProvider:
+    """Builds a model for a layout. Only `build` and `initialize` are required.
+
+    The trainer calls, in order: `check`; for each local stage `build`, `parallelize` and `blocks`; then,
+    with storage allocated, `load`, and `initialize` for each tensor that was not loaded.
+    """
+
+    supports: Collection[str] = ()
+    """Which of `tp`, `pp`, `cp` and `ep` the model implements. FSDP and HSDP need no code."""
+
+    def check(self, layout: DistributedConfig) -> None:
+        """Raise an `InputError` if the model cannot be split so. Called before any rank starts."""
+        for name in ("tp", "pp", "cp", "ep"):
+            if (degree := getattr(layout, name)) > 1 and name not in self.supports:
+                usable = ", ".join(["dp_shard", "dp_replicate", *self.supports])
+                raise InputError(
+                    f"distributed.{name}={degree} is not supported by {self.describe()}; use {usable}."
+                )
+
+    def build(self, stage: Stage, runtime: Runtime) -> nn.Module:
+        """One stage, called on the meta device, with each tensor under its name in the whole model.
+
+        The first stage is called with the task's inputs. A later one gets the tensors that the stage before
+        returned as its positional arguments, and the task's keyword inputs. Stages that use one name share
+        that weight.
+        """
+        raise InputError(f"{type(self).__name__} must define build(stage, runtime).")
+
+    def parallelize(self, module: nn.Module, runtime: Runtime) -> None:
+        """Split a stage over `tp`, `cp` and `ep`, in place. Outputs must be equal on those ranks."""
+
+    def blocks(self, module: nn.Module) -> list[nn.Module]:
+        """The units of FSDP, recomputation and compilation. By default, the repeated modules."""
+        return repeated_blocks(module)
+
+    def load(self, shards: Sequence[Shard], runtime: Runtime) -> Collection[str]:
+        """Fill the shards for which there are pretrained weights, and return their names."""
+        return ()
+
+    def initialize(self, shard: Shard, seed: int) -> None:
+        """Fill `shard.local`, as `init_normal` does. A tensor that is left unset is an error."""
+
+    def mapper(self) -> Mapper | None:
+        """From the names in the model's files to the model's own. Export uses its inverse."""
+        return None
+
+    def after_step(self, stages: Sequence[nn.Module], runtime: Runtime, applied: bool) -> dict[str, float]:
+        """Called on every rank after each step; returns values to log. `applied` is off for a skipped step."""
+        return {}
+
+    def describe(self) -> str:
+        """A few words for the log."""
+        return type(self).__name__
+
+    def identity(self) -> dict[str, Any]:
+        """JSON values that a resume must find unchanged, beyond names and shapes."""
+        return {}
+
+    def flops_per_token(self, seq_len: int) -> float | None:
+        """Forward and backward, for MFU. None counts six for each parameter."""
+        return None

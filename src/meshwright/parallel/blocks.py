@@ -1,0 +1,56 @@
+"""A model's repeated blocks: finding them, recomputing them and compiling them.
+
+Both wrap a block's `forward` in place, so that no wrapper appears in a name.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+# Costly to run again. `topk` is kept so that backward sees the routing that forward chose.
+_KEPT = ("mm", "addmm", "matmul", "_grouped_mm", "attention", "_varlen_attn", "topk", "convolution")
+
+
+def repeated_blocks(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost containers that hold composite modules."""
+    children = list(module.children())
+    if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+        blocks = [child for child in children if _is_block(child)]
+        if blocks:
+            return list(dict.fromkeys(blocks))
+    return list(dict.fromkeys(block for child in children for block in repeated_blocks(child)))
+
+
+def _is_block(module: nn.Module) -> bool:
+    is_called = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return is_called and any(next(child.parameters(), None) is not None for child in module.children())
+
+
+def _keep_products(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    name = op.__name__.partition(".")[0]
+    kept = name in _KEPT or name.startswith("_scaled_dot_product")
+    return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def recompute(block: nn.Module, mode: str) -> None:
+    """Drop the block's activations after forward: all of them (`full`), or the cheap ones (`selective`)."""
+    if mode == "none":
+        return
+    forward, options = block.forward, dict[str, Any](use_reentrant=False)
+    if mode == "selective":
+        options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _keep_products)
+
+    def recomputing(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, **options, **kwargs)
+
+    block.forward = recomputing
+
+
+def compile_block(block: nn.Module) -> None:
+    """Blocks of one class share one compiled graph, so compile time does not grow with depth."""
+    block.forward = torch.compile(block.forward)

@@ -1,0 +1,75 @@
+"""Context parallel: which tokens of a flat stream of documents each rank takes, and which keys they see.
+
+Each document is cut into 2 × cp pieces, and a rank takes one piece from the front and the matching one
+from the back, so that causal work is even for any mix of lengths (the zigzag of arXiv:2407.21783, for each
+document). Keys and values are gathered, so attention is the same kernel as without cp.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshwright.runtime.mesh import Axis
+
+
+@dataclass(frozen=True)
+class TokenShare:
+    """Indices count the real tokens of the stream. Every rank holds `size` places, padding last."""
+
+    size: int
+    tokens: np.ndarray
+    """The tokens that this rank holds."""
+    q_bounds: np.ndarray
+    k_bounds: np.ndarray
+    keys: np.ndarray | None
+    """The places, among all ranks' places joined, that make up the spans' keys. None without cp."""
+    places: np.ndarray
+    """Each token's place among all ranks' places joined."""
+
+
+def share_size(tokens: int, ranks: int, multiple: int) -> int:
+    """Places on each rank. Never none, so that a rank without tokens still takes part in every layer."""
+    return max(-(-tokens // (ranks * multiple)), 1) * multiple
+
+
+def share_tokens(lengths: np.ndarray, axis: Axis, multiple: int) -> TokenShare:
+    """Deal out documents of these `lengths`. Padding is one more document."""
+    total = int(lengths.sum())
+    size = share_size(total, axis.size, multiple)
+    if axis.size == 1:
+        bounds = _bounds(np.append(lengths, size - total))
+        return TokenShare(size, np.arange(total), bounds, bounds, None, np.arange(total))
+
+    # Odd tokens go round the ranks from one document to the next, so totals differ by at most one.
+    ends = np.cumsum(lengths)[:, None]
+    starts, ranks = ends - lengths[:, None], np.arange(axis.size)
+    quota = (ends - ranks - 1) // axis.size - (starts - ranks - 1) // axis.size  # [documents, ranks]
+    front, back = quota // 2, quota - quota // 2
+    piece_sizes = np.stack([front, back], axis=1)  # [documents, 2, ranks]
+    piece_starts = np.stack([starts + front.cumsum(1) - front, ends - back.cumsum(1)], axis=1)
+
+    places = np.empty(total, dtype=np.int64)
+    held = [_ranges(piece_starts[..., r].ravel(), piece_sizes[..., r].ravel()) for r in range(axis.size)]
+    for rank, tokens in enumerate(held):
+        places[tokens] = rank * size + np.arange(len(tokens))
+
+    sizes, key_starts = piece_sizes[..., axis.rank].ravel(), starts.repeat(2)
+    key_sizes = np.where(sizes > 0, piece_starts[..., axis.rank].ravel() + sizes - key_starts, 0)
+    padding = np.arange(len(held[axis.rank]), size)
+    return TokenShare(
+        size,
+        held[axis.rank],
+        _bounds(np.append(sizes, len(padding))),
+        _bounds(np.append(key_sizes, len(padding))),
+        np.concatenate([places[_ranges(key_starts, key_sizes)], axis.rank * size + padding]),
+        places,
+    )
+
+
+def _bounds(sizes: np.ndarray) -> np.ndarray:
+    return np.append(0, np.cumsum(sizes[sizes > 0])).astype(np.int32)
+
+
+def _ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The runs `start, start + 1, ...` one after another."""
+    return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())

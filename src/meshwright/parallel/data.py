@@ -1,0 +1,83 @@
+"""Data parallel: FSDP2 over `dp_shard × cp`, replicated over `dp_replicate`, with gradients summed."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+
+from meshwright.parallel.splits import holds_experts
+from meshwright.runtime.session import Runtime
+
+
+def shard_stage(stage: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -> None:
+    """Make units of the experts, the blocks, and all the rest. Weights on a one-rank mesh stay plain."""
+    layout, mesh = runtime.layout, runtime.mesh
+    experts = [module for module in stage.modules() if holds_experts(module)]
+    if mesh.dense is None and not (experts and mesh.experts):
+        return
+    policy = MixedPrecisionPolicy(
+        runtime.dtype, getattr(torch, layout.reduce_dtype), cast_forward_inputs=False
+    )
+    plain = set() if mesh.experts else {p for module in experts for p in module.parameters()}
+
+    def shard(module: nn.Module, over: DeviceMesh, reshard: bool, **options: Any) -> None:
+        fully_shard(module, mesh=over, mp_policy=policy, reshard_after_forward=reshard, **options)
+
+    if mesh.experts is not None:
+        for module in experts:
+            shard(module, mesh.experts, reshards(runtime), shard_placement_fn=_even_dim(mesh.edp_shard.size))
+    if mesh.dense is not None:
+        for block in untied(blocks, stage):
+            shard(block, mesh.dense, reshards(runtime), ignored_params=plain)
+        shard(stage, mesh.dense, False, ignored_params=plain)  # Backward starts with the root's weights.
+    elif mesh.experts is not None:  # An empty root, through which a pipeline drives the experts' units.
+        sharded = {p for module in experts for p in module.parameters()}
+        shard(stage, mesh.experts, False, ignored_params=set(stage.parameters()) - sharded)
+    for unit in units(stage):
+        unit.set_gradient_divide_factor(1)
+        unit.set_force_sum_reduction_for_comms(True)
+        unit.set_reduce_scatter_unused_params(True)  # Or ranks that use different weights mix them up.
+
+
+def reshards(runtime: Runtime) -> bool:
+    # Zero-bubble schedules silently lose gradients if a stage reshards after forward.
+    return runtime.layout.pp == 1 and runtime.layout.reshard_after_forward is not False
+
+
+def untied(blocks: Sequence[nn.Module], model: nn.Module) -> list[nn.Module]:
+    """The blocks that share no weight with anything outside. A tie must lie within one unit."""
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    return [block for block in blocks if all(everywhere[p] == n for p, n in uses(block).items())]
+
+
+def _even_dim(ranks: int) -> Any:
+    """Fewer experts than ranks would leave most ranks with padding, so cut each expert's rows instead."""
+    return lambda p: Shard(1 if p.ndim > 1 and p.shape[0] % ranks and p.shape[1] % ranks == 0 else 0)
+
+
+def units(stage: nn.Module) -> Iterator[FSDPModule]:
+    return (module for module in stage.modules() if isinstance(module, FSDPModule))
+
+
+def prepare_backward(stage: nn.Module, runtime: Runtime, is_last: bool) -> None:
+    """Before each micro-batch without a pipeline: put off whatever can wait for the step's last one."""
+    if isinstance(stage, FSDPModule):
+        now = is_last or (reshards(runtime) and runtime.mesh.fsdp.size > 1)
+        stage.set_requires_gradient_sync(now)
+        stage.set_reshard_after_backward(now)
+        stage.set_requires_all_reduce(is_last)
+
+
+def reshard(stage: nn.Module) -> None:
+    """Drop gathered weights, which would go stale at the next update."""
+    for unit in units(stage):
+        unit.reshard()

@@ -1,0 +1,78 @@
+"""Tensor parallel: a column-split layer feeds a row-split one, and one sum follows (arXiv:1909.08053)."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from meshwright.config.batches import share
+from meshwright.parallel.collectives import gather_over, scatter_sum_over, sum_over
+from meshwright.parallel.splits import split_parameter
+from meshwright.runtime.mesh import Axis
+
+
+@dataclass(frozen=True)
+class TensorParallel:
+    """How the residual stream `[tokens, hidden]` enters and leaves a split layer."""
+
+    axis: Axis
+    splits_tokens: bool
+    """Sequence parallel: between split layers each rank holds only its share of the tokens."""
+
+    def enter(self, x: Tensor) -> Tensor:
+        return gather_over(x, self.axis) if self.splits_tokens else x
+
+    def leave(self, partial: Tensor) -> Tensor:
+        return scatter_sum_over(partial, self.axis) if self.splits_tokens else sum_over(partial, self.axis)
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """This rank's share of a tensor over all tokens."""
+        return x if self.axis.size == 1 else x.chunk(self.axis.size)[self.axis.rank]
+
+
+def split_columns(layer: nn.Linear, axis: Axis, multiple: int = 1) -> None:
+    """Each rank computes its share of the output features, in units of `multiple` (a head's size)."""
+    for name in ("weight", "bias", "lora_B.weight"):
+        if name in dict(layer.named_parameters()):
+            split_parameter(layer, name, 0, axis, multiple)
+
+
+def split_row_weights(layer: nn.Linear, axis: Axis, multiple: int = 1) -> None:
+    for name in ("weight", "lora_A.weight"):
+        if name in dict(layer.named_parameters()):
+            split_parameter(layer, name, 1, axis, multiple)
+
+
+def split_rows(layer: nn.Linear, axis: Axis, multiple: int = 1) -> None:
+    """Each rank takes its share of the input features, as `split_columns` made them, and all get the sum."""
+    split_row_weights(layer, axis, multiple)
+
+    def forward(x: Tensor) -> Tensor:
+        partial = F.linear(x, layer.weight)
+        if delta := getattr(layer, "delta", None):
+            partial = partial + delta(x)
+        total = sum_over(partial, axis)
+        return total if layer.bias is None else total + layer.bias
+
+    layer.forward = forward  # type: ignore[method-assign, assignment]
+
+
+def embed_share(ids: Tensor, weight: Tensor, first: int, pad_id: int | None) -> Tensor:
+    """Look up the ids that fall in this rank's rows of the vocabulary; the others give zeros."""
+    local = ids - first
+    foreign = (local < 0) | (local >= len(weight))
+    pad = pad_id - first if pad_id is not None and 0 <= pad_id - first < len(weight) else None
+    return F.embedding(local.masked_fill(foreign, 0), weight, pad).masked_fill(foreign[:, None], 0)
+
+
+def gather_rows(part: Tensor, rows: int, axis: Axis) -> Tensor:
+    """The whole of a matrix whose `rows` were split, evenly or not."""
+    if axis.size == 1:
+        return part
+    most = -(-rows // axis.size)
+    padded = gather_over(F.pad(part, (0, 0, 0, most - len(part))), axis)
+    if rows % axis.size == 0:
+        return padded
+    parts = padded.split(most)
+    return torch.cat([parts[rank][: len(share(rows, axis.size, rank))] for rank in range(axis.size)])

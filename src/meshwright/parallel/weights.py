@@ -1,0 +1,180 @@
+"""The tensors of a split model as `Shard`s, and the last sums of their gradients.
+
+FSDP sums a gradient over the data-parallel ranks. What is left is done here once a step, on the shards:
+weights that tp does not split are summed over tp, and weights that several stages hold over those stages.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from meshwright.errors import InputError
+from meshwright.parallel.splits import Split, holds_experts, splits_of
+from meshwright.runtime.private import local_tensor
+from meshwright.runtime.session import Runtime
+from meshwright.runtime.shards import Shard
+
+_BUCKET = 1 << 24  # Elements in one all-reduce.
+
+
+@dataclass(frozen=True, eq=False)
+class _Weight:
+    shard: Shard
+    parameter: nn.Parameter
+    has_master: bool
+    """`shard.local` is a float32 copy of a low-precision parameter, which FSDP would otherwise provide."""
+    sum_over_tp: bool
+
+
+class Weights:
+    """Every parameter and buffer of this rank's stages. Making one is a collective call."""
+
+    def __init__(self, stages: Sequence[nn.Module], runtime: Runtime, masters: bool) -> None:
+        self._runtime = runtime
+        found = [list(_named_tensors(stage)) for stage in stages]
+        holders = self._find_holders([names[0] for stage in found for names, _, _ in stage])
+        self._weights: list[_Weight] = []
+        self.buffers: list[Shard] = []
+        self.transient: set[str] = set()
+        """Buffers that are not part of the model's state."""
+        seen: set[str] = set()
+        for stage, tensors in zip(stages, found, strict=True):
+            for names, module, tensor in tensors:
+                first_copy = holders[names[0]][0] == runtime.mesh.pp.rank and names[0] not in seen
+                seen.add(names[0])
+                self._add(names, module, tensor, first_copy, masters)
+            self.transient |= dict(stage.named_buffers()).keys() - stage.state_dict().keys()
+        self.parameters = [weight.shard for weight in self._weights]
+        self.trainable = [shard for shard in self.parameters if shard.trainable]
+        self._ties = self._group_ties(holders)
+
+    def _add(
+        self, names: list[str], module: nn.Module, tensor: Tensor, first_copy: bool, masters: bool
+    ) -> None:
+        mesh = self._runtime.mesh
+        split = splits_of(module).get(names[0].rpartition(".")[2])
+        shape, start = _locate(tensor, split)
+        local = local_tensor(tensor).detach()
+        if not isinstance(tensor, nn.Parameter):
+            owner = first_copy and mesh.dp.rank == mesh.sequence.rank == 0
+            self.buffers.append(Shard(names[0], shape, start, local, owner, False, tuple(names[1:])))
+            return
+        is_expert = holds_experts(module)
+        copies = [mesh.edp_replicate] if is_expert else [mesh.dp_replicate] + ([] if split else [mesh.tp])
+        is_low = tensor.requires_grad and local.dtype == torch.bfloat16
+        if is_low and masters:
+            local = local.float()
+            tensor.register_post_accumulate_grad_hook(lambda parameter: _move_gradient(parameter, local))
+        owner = first_copy and all(axis.rank == 0 for axis in copies)
+        shard = Shard(names[0], shape, start, local, owner, tensor.requires_grad, tuple(names[1:]))
+        self._weights.append(_Weight(shard, tensor, is_low and masters, not is_expert and split is None))
+
+    def _find_holders(self, names: list[str]) -> dict[str, list[int]]:
+        """For each name in the whole model, the pipeline rank of each stage that holds it."""
+        holders = defaultdict(list)
+        for rank, held in enumerate(self._runtime.all_gather_objects(names, "pp")):
+            for name in held:
+                holders[name].append(rank)
+        return holders
+
+    def _group_ties(
+        self, holders: dict[str, list[int]]
+    ) -> list[tuple[list[Shard], dist.ProcessGroup | None]]:
+        runtime, ties = self._runtime, []
+        stride = runtime.world_size // runtime.mesh.pp.size
+        for name in sorted(name for name, ranks in holders.items() if len(ranks) > 1):
+            ranks = sorted(set(holders[name]))
+            partition = [[rank * stride + offset for rank in ranks] for offset in range(stride)]
+            group = runtime.groups.mine(partition) if len(ranks) > 1 else None
+            if copies := [shard for shard in self.trainable if shard.name == name]:
+                ties.append((copies, group))
+        return ties
+
+    def collect_gradients(self) -> None:
+        """After a step's last backward: put each whole sum in `shard.local.grad`. A collective call."""
+        trained = [weight for weight in self._weights if weight.shard.trainable]
+        for weight in trained:
+            local = weight.shard.local
+            _move_gradient(weight.parameter, local)
+            if local.grad is None:  # Unused in this step. FSDP gives zeros, so one process must too.
+                local.grad = torch.zeros_like(local)
+        if (tp := self._runtime.mesh.tp.group) is not None:
+            _sum_in_buckets([gradient_of(w.shard) for w in trained if w.sum_over_tp], tp)
+        for copies, group in self._ties:
+            total = gradient_of(copies[0])
+            for other in copies[1:]:
+                total += gradient_of(other)
+            if group is not None and total.numel():
+                dist.all_reduce(total, group=group)
+            for other in copies[1:]:
+                gradient_of(other).copy_(total)
+
+    def clear_gradients(self) -> None:
+        for shard in self.trainable:
+            shard.local.grad = None
+
+    def publish(self) -> None:
+        """After `shard.local` changed: refresh the low-precision parameters that forward reads."""
+        for weight in self._weights:
+            if weight.has_master:
+                weight.parameter.detach().copy_(weight.shard.local)
+
+
+def gradient_of(shard: Shard) -> Tensor:
+    assert shard.local.grad is not None
+    return shard.local.grad
+
+
+def _move_gradient(parameter: Tensor, local: Tensor) -> None:
+    if parameter.grad is not None:
+        gradient, parameter.grad = local_tensor(parameter.grad), None
+        if gradient.is_sparse:
+            raise InputError("Sparse gradients are not supported; build embeddings with sparse=False.")
+        # Fused optimizers walk a gradient's memory as if it were laid out like the weight.
+        local.grad = (
+            gradient.to(local.dtype).contiguous() if local.grad is None else local.grad.add_(gradient)
+        )
+
+
+def _sum_in_buckets(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
+    bucket: list[Tensor] = []
+    size = 0
+    for index, tensor in enumerate(tensors, 1):
+        bucket.append(tensor)
+        size += tensor.numel()
+        if size >= _BUCKET or (index == len(tensors) and size):
+            flat = torch.cat([member.flatten() for member in bucket])
+            dist.all_reduce(flat, group=group)
+            for member, total in zip(bucket, flat.split([member.numel() for member in bucket]), strict=True):
+                member.copy_(total.view_as(member))
+            bucket, size = [], 0
+
+
+def _named_tensors(stage: nn.Module) -> Iterator[tuple[list[str], nn.Module, Tensor]]:
+    """Each distinct tensor, with all its names and the module that holds the first."""
+    names: dict[Tensor, list[str]] = defaultdict(list)
+    for name, tensor in (
+        *stage.named_parameters(remove_duplicate=False),
+        *stage.named_buffers(remove_duplicate=False),
+    ):
+        names[tensor].append(name)
+    for tensor, its_names in names.items():
+        yield its_names, stage.get_submodule(its_names[0].rpartition(".")[0]), tensor
+
+
+def _locate(tensor: Tensor, split: Split | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The whole shape, and where the local part starts: first the tp or ep cut, then FSDP's within it."""
+    shape, start = list(tensor.shape), [0] * tensor.ndim
+    if isinstance(tensor, DTensor):
+        mesh, dim = tensor.device_mesh, tensor.placements[-1].dim  # type: ignore[attr-defined]
+        chunk = -(-shape[dim] // mesh.size(mesh.ndim - 1))
+        start[dim] = min(chunk * mesh.get_local_rank(mesh.ndim - 1), shape[dim])
+    if split is not None:
+        shape[split.dim] = split.whole
+        start[split.dim] += split.start
+    return tuple(shape), tuple(start)
