@@ -1,0 +1,134 @@
+"""A checkpoint's `manifest.json`, and the checks of the files against it. No torch."""
+
+import json
+import math
+import stat
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from meshwright.errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 1 << 30
+Sizes = tuple[Annotated[int, Field(ge=0, lt=2**62)], ...]
+
+
+class Damaged(InputError):
+    """A checkpoint's files are not what was written."""
+
+    def __init__(self, folder: Path, reason: str) -> None:
+        super().__init__(folder, reason)
+        self.folder, self.reason = folder, reason
+
+    def __str__(self) -> str:
+        return f"The checkpoint {self.folder} is damaged: {self.reason}."
+
+
+@dataclass(frozen=True)
+class File:
+    size: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor: its whole shape, and the file, start and size of each of its boxes."""
+
+    shape: Sizes
+    dtype: str
+    boxes: list[tuple[str, Sizes, Sizes]]
+
+    @property
+    def is_covered(self) -> bool:
+        return sum(math.prod(size) for _, _, size in self.boxes) == math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    files: dict[Annotated[str, Field(pattern=r"^rank-[0-9]+\.safetensors$")], File]
+    tensors: dict[str, Stored]
+    state: dict[str, Any]
+    """The trainer's: the step, the position in the data and the like."""
+    run: dict[str, Any]
+    """The saver's: the settings that decide the result, and which steps are kept for good."""
+
+
+_MANIFEST = TypeAdapter(Manifest)
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    body = {"format_version": FORMAT_VERSION, **json.loads(json.dumps(manifest, default=_fields))}
+    encoded = _compact({**body, "crc32": zlib.crc32(_compact(body))})
+    if len(encoded) > MAX_MANIFEST_BYTES:
+        raise ValueError(f"its manifest would be larger than {MAX_MANIFEST_BYTES:,} bytes")
+    return encoded
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        if _size(folder, MANIFEST) > MAX_MANIFEST_BYTES:
+            raise Damaged(folder, f"{MANIFEST} is larger than {MAX_MANIFEST_BYTES:,} bytes")
+        body = json.loads((folder / MANIFEST).read_bytes())
+        intact = isinstance(body, dict) and body.pop("crc32", None) == zlib.crc32(_compact(body))
+    except Damaged:
+        raise
+    except OSError as error:
+        raise Damaged(folder, f"{MANIFEST} cannot be read ({error.strerror})") from None
+    except (ValueError, RecursionError):
+        raise Damaged(folder, f"{MANIFEST} is not valid JSON") from None
+    if not intact:
+        raise Damaged(folder, f"{MANIFEST} fails its checksum")
+    if (version := body.get("format_version")) != FORMAT_VERSION:
+        raise InputError(
+            f"The checkpoint {folder} has format_version {version!r}; this meshwright reads {FORMAT_VERSION}."
+        )
+    try:
+        return _MANIFEST.validate_python(body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Damaged(folder, f"{MANIFEST}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def check_files(folder: Path, files: dict[str, File], *, checksums: bool) -> None:
+    """Raise `Damaged` for a file that is missing, of another size or, with `checksums`, changed."""
+    for name, expected in files.items():
+        try:
+            if (size := _size(folder, name)) != expected.size:
+                raise Damaged(folder, f"{name} has {size:,} bytes instead of {expected.size:,}")
+            if checksums and measure(folder / name) != expected:
+                raise Damaged(folder, f"{name} fails its checksum")
+        except OSError as error:
+            raise Damaged(folder, f"{name} cannot be read ({error.strerror})") from None
+
+
+def measure(path: Path) -> File:
+    size = crc32 = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            size, crc32 = size + len(block), zlib.crc32(block, crc32)
+    return File(size, crc32)
+
+
+def _size(folder: Path, name: str) -> int:
+    try:
+        status = (folder / name).lstat()
+    except FileNotFoundError:
+        raise Damaged(folder, f"{name} is missing") from None
+    if not stat.S_ISREG(status.st_mode):  # A link could lead out of the folder.
+        raise Damaged(folder, f"{name} is a link or is otherwise not a plain file")
+    return status.st_size
+
+
+def _compact(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Manifest | Stored | File):
+        raise TypeError(f"its state holds a {type(value).__name__}, which is not a JSON value")
+    return vars(value)

@@ -1,0 +1,148 @@
+"""Checkpoints that any layout can read: a safetensors file for each rank, and a manifest of their boxes."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from meshwright.checkpoint.folders import list_checkpoints
+from meshwright.checkpoint.manifest import MANIFEST, Damaged, File, Stored, check_files, read_manifest
+from meshwright.checkpoint.writing import box_key, write_checkpoint
+from meshwright.errors import InputError
+from meshwright.runtime.shards import Box, Shard
+
+__all__ = ["Checkpoint", "Entry", "find_checkpoint", "newest_whole", "open_checkpoint", "write_checkpoint"]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    boxes: tuple[tuple[str, Box], ...]
+    """Each stored part, after the name of its file."""
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """An opened checkpoint. Reading takes only the parts asked for, and involves no other rank."""
+
+    folder: Path
+    state: dict[str, Any]
+    tensors: dict[str, Entry]
+    files: dict[str, File]
+    run: dict[str, Any]
+
+    def read(self, key: str, box: Box | None = None) -> torch.Tensor:
+        """A tensor, or a part of it, on the host."""
+        if key not in self.tensors:
+            raise InputError(f"The checkpoint {self.folder} has no tensor {key}.")
+        entry = self.tensors[key]
+        box = box or Box.whole(entry.shape)
+        local = torch.zeros(box.size, dtype=entry.dtype, device="cpu")
+        self.read_into([Shard(key, entry.shape, box.start, local)])
+        return local
+
+    @torch.no_grad()
+    def read_into(self, shards: Sequence[Shard]) -> None:
+        """Fill each shard, converting the dtype. Nothing is changed if a key is missing or misshapen."""
+        self._check_fit(shards)
+        by_file: dict[str, list[tuple[Shard, Box, Box]]] = {}
+        for shard in shards:
+            for name, box in self.tensors[shard.name].boxes:
+                if (part := box.overlap(shard.box)) is not None:
+                    by_file.setdefault(name, []).append((shard, box, part))
+        for name, parts in by_file.items():
+            try:
+                with safe_open(self.folder / name, "pt") as file:
+                    for shard, box, part in parts:
+                        stored = file.get_slice(box_key(shard.name, box))
+                        if tuple(stored.get_shape()) != box.size:
+                            raise Damaged(self.folder, f"{name} and {MANIFEST} disagree on {shard.name}")
+                        shard.local[part.within(shard.box).slices] = stored[part.within(box).slices or ...]
+            except (OSError, SafetensorError) as error:
+                raise Damaged(self.folder, f"{name} cannot be read ({error})") from None
+
+    def verify(self, part: int = 0, of: int = 1) -> None:
+        """Raise `Damaged` if a file fails its checksum. Ranks can each take a part of the files."""
+        check_files(self.folder, dict(list(self.files.items())[part::of]), checksums=True)
+
+    def _check_fit(self, shards: Sequence[Shard]) -> None:
+        problems = {}
+        for shard in shards:
+            if (entry := self.tensors.get(shard.name)) is None:
+                problems[shard.name] = "is missing"
+            elif entry.shape != tuple(shard.shape):
+                problems[shard.name] = f"has shape {list(entry.shape)}, not {list(shard.shape)}"
+            elif shard.local.numel() and not _inside(shard.box, entry.shape):
+                problems[shard.name] = f"has shape {list(entry.shape)}, which does not contain {shard.box}"
+        if problems:
+            lines = [f"  {name} {problem}" for name, problem in problems.items()]
+            lines[20:] = [f"  and {len(lines) - 20} more"] if len(lines) > 20 else []
+            raise InputError("\n".join([f"The checkpoint {self.folder} does not fit this job:", *lines]))
+
+
+def open_checkpoint(folder: str | Path) -> Checkpoint:
+    """Read the manifest and check the files' sizes. `Checkpoint.verify` checks their contents."""
+    folder = Path(folder)
+    manifest = read_manifest(folder)
+    check_files(folder, manifest.files, checksums=False)
+    tensors = {key: _entry(folder, key, stored, manifest.files) for key, stored in manifest.tensors.items()}
+    claimed = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in tensors.values())
+    if claimed > sum(file.size for file in manifest.files.values()):
+        raise Damaged(folder, f"{MANIFEST} lists more than the files hold")
+    return Checkpoint(folder, manifest.state, tensors, manifest.files, manifest.run)
+
+
+def find_checkpoint(path: str | Path, verify: Callable[[Checkpoint], None] = Checkpoint.verify) -> Checkpoint:
+    """The checkpoint at `path`, or the newest whole one of the run at `path`, with its checksums checked."""
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        raise InputError(f"{path} is not a folder; give a run's folder or one of its checkpoints.")
+    if checkpoint := newest_whole(path, verify):
+        return checkpoint
+    if not (path / MANIFEST).exists() and not any(path.glob("rank-*.safetensors")):
+        raise InputError(f"{path} holds no checkpoint; give a run's folder or one of its checkpoints.")
+    checkpoint = open_checkpoint(path)
+    verify(checkpoint)
+    return checkpoint
+
+
+def newest_whole(run_dir: Path, verify: Callable[[Checkpoint], None]) -> Checkpoint | None:
+    """None if the run has never saved; an `InputError` if it has, and nothing whole is left."""
+    passed: list[Damaged] = []
+    for _, folder in reversed(list_checkpoints(run_dir)):
+        try:
+            checkpoint = open_checkpoint(folder)
+            verify(checkpoint)
+        except Damaged as damage:
+            passed.append(damage)
+            continue
+        for skipped in passed:
+            logger.warning("Passing over %s: %s.", skipped.folder.name, skipped.reason)
+        return checkpoint
+    lines = [f"  {damage.folder.name}: {damage.reason}" for damage in passed]
+    lines += [f"  {path.name}: set aside earlier" for _, path in list_checkpoints(run_dir, set_aside=True)]
+    if lines:
+        advice = "Restore one from a copy, or use another run.dir to start over."
+        raise InputError("\n".join([f"No checkpoint of {run_dir} is whole:", *lines, advice]))
+    return None
+
+
+def _entry(folder: Path, key: str, stored: Stored, files: dict[str, File]) -> Entry:
+    dtype = vars(torch).get(stored.dtype)
+    boxes = tuple((name, Box(start, size)) for name, start, size in stored.boxes)
+    fits = all(name in files and _inside(box, stored.shape) for name, box in boxes)
+    if not (isinstance(dtype, torch.dtype) and fits and stored.is_covered):
+        raise Damaged(folder, f"{MANIFEST} does not describe all of {key}")
+    return Entry(stored.shape, dtype, boxes)
+
+
+def _inside(box: Box, shape: tuple[int, ...]) -> bool:
+    return len(box.start) == len(box.size) == len(shape) and box.overlap(Box.whole(shape)) == box

@@ -1,0 +1,96 @@
+"""Saying in a few lines why a rank failed, and handing that to its launcher. No torch."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from meshwright.config import Config
+from meshwright.errors import InputError, RunError
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_OUT_OF_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator: (can't allocate|not enough) memory")
+_TIMEOUT = re.compile(r"(?is)(gloo|nccl|collective).*(timed out|timeout)|timed out waiting \d+ms")
+_LOST_PEER = re.compile(r"(?is)gloo.*(connection|read error|write error|broken pipe|socket)|ncclRemoteError")
+
+
+class PeerLost(RunError):
+    """This rank failed only because another did."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["input", "run", "peer"]
+    message: str
+    time: float
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "Failure":
+        if isinstance(error, InputError):
+            return cls("input", str(error), time.time())
+        message = str(error)
+        if not isinstance(error, RunError):
+            message = f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+        return cls("peer" if is_lost_peer(error) else "run", message, time.time())
+
+    @property
+    def error(self) -> InputError | RunError:
+        return {"input": InputError, "run": RunError, "peer": PeerLost}[self.kind](self.message)
+
+    def tell_launcher(self) -> bool:
+        """Write torch elastic's error file, which torchrun reads too. False if that is not possible."""
+        extra = {"py_callstack": self.message, "timestamp": str(int(self.time)), "meshwright": vars(self)}
+        with contextlib.suppress(KeyError, OSError):
+            path = Path(os.environ["TORCHELASTIC_ERROR_FILE"])
+            path.write_text(json.dumps({"message": {"message": self.message, "extraInfo": extra}}))
+            return True
+        return False
+
+    @classmethod
+    def told(cls, error_file: Path) -> "Failure | None":
+        try:
+            return cls(**json.loads(error_file.read_text())["message"]["extraInfo"]["meshwright"])
+        except (OSError, ValueError, KeyError):
+            return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or _matches(error, _OUT_OF_MEMORY)
+
+
+def is_timeout(error: BaseException) -> bool:
+    return _matches(error, _TIMEOUT)
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    network = type(error).__name__ == "DistNetworkError"
+    return isinstance(error, PeerLost) or network or _matches(error, _LOST_PEER)
+
+
+def _matches(error: BaseException | None, pattern: re.Pattern[str]) -> bool:
+    """torch raises plain RuntimeErrors for these causes, and a pipeline wraps them in its own."""
+    while isinstance(error, RuntimeError) and not isinstance(error, RunError):
+        if pattern.search(str(error)):
+            return True
+        error = error.__cause__
+    return False
+
+
+def memory_advice(config: Config) -> str:
+    train, layout = config.train, config.distributed
+    ways = {
+        f"lower train.micro_batch_size from {train.micro_batch_size}": train.micro_batch_size > 1,
+        f'set train.recompute="full" instead of "{train.recompute}"': train.recompute != "full",
+        "set distributed.reshard_after_forward=true": layout.reshard_after_forward is False
+        and layout.pp == 1,
+        "shard the weights with distributed.dp_shard instead of dp_replicate": layout.dp_replicate != 1,
+        "spread the job over more ranks: distributed.dp_shard, tp or pp for weights, cp for sequences": True,
+    }
+    lines = [f"  {way}" for way, applies in ways.items() if applies]
+    return "\n".join(["These use less memory and give the same run:", *lines])

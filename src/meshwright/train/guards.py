@@ -1,0 +1,138 @@
+"""What stops a run early: signals, Slurm's time limit, hangs, failures and gradients that are not finite."""
+
+import contextlib
+import logging
+import math
+import os
+import shutil
+import signal
+import subprocess
+import threading
+import time
+import traceback
+import uuid
+from pathlib import Path
+from typing import Self
+
+from meshwright.config import Config
+from meshwright.config.slurm import slurm_seconds
+from meshwright.errors import InputError, RunError
+from meshwright.runtime.session import Runtime
+from meshwright.train import failures
+from meshwright.train.watchdog import SETUP, Watchdog, remove_boards
+
+logger = logging.getLogger(__name__)
+MAX_SKIPPED_STEPS = 5
+
+
+class Guard:
+    """Watches over a run from inside one rank. Entering is collective; nothing else is."""
+
+    def __init__(self, config: Config, runtime: Runtime) -> None:
+        self._config, self._runtime = config, runtime
+        self._signals: list[int] = []
+        self._deadline = math.inf
+        self._announced = False
+        self._skipped = 0
+        self._resources = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        runtime, in_main_thread = self._runtime, threading.current_thread() is threading.main_thread()
+        with contextlib.ExitStack() as resources:
+            for number in failures.STOP_SIGNALS if in_main_thread else ():
+                previous = signal.signal(number, self._on_signal)
+                resources.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
+            token = runtime.all_gather_objects(uuid.uuid4().hex[:8])[0]
+            board = Path(self._config.run.dir).expanduser().absolute() / "logs" / f".watch-{token}"
+            self._watchdog = Watchdog(board, runtime.rank, runtime.world_size, runtime.layout.timeout_sec)
+            self._watchdog.start()
+            resources.callback(self._watchdog.stop)
+            if in_main_thread:
+                # Slurm warns a task's children too. They inherit this mask, and so live on;
+                # the watchdog's thread, which is older than the mask, still takes the signal for us.
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
+                resources.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            if runtime.is_main_process and "SLURM_JOB_ID" in os.environ:
+                self._deadline = time.monotonic() + _slurm_time_left() - self._config.slurm.margin_sec
+            self._resources = resources.pop_all()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with self._resources:
+            report = self._explain(error) if isinstance(error, Exception) else error
+        if error is None or not self._runtime.is_distributed:
+            shutil.rmtree(self._watchdog.board, ignore_errors=True)
+        if report is not None and report is not error:
+            raise report from error
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether this rank wants the run to save and stop. The ranks must agree before they act on it."""
+        if self._signals or signal.SIGUSR1 in signal.sigpending():
+            cause = f"Got {signal.Signals(self._signals[0] if self._signals else signal.SIGUSR1).name}"
+        elif time.monotonic() >= self._deadline:
+            cause = "Slurm's time limit is near"
+        else:
+            return False
+        if not self._announced:
+            hint = " A second Ctrl-C stops at once." if signal.SIGINT in self._signals else ""
+            logger.warning("%s: saving after this step, then stopping.%s", cause, hint)
+            self._announced = True
+        return True
+
+    def phase(self, step: int, name: str) -> None:
+        """Note what this rank begins, for the report of a hang or a failure."""
+        if self._watchdog.phase == SETUP != name and self._runtime.is_main_process:
+            remove_boards(self._watchdog.board.parent, but=self._watchdog.board)  # The folder is ours by now.
+        self._watchdog.advance(step, name)
+
+    def check_step(self, step: int, applied: bool) -> None:
+        self._skipped = 0 if applied else self._skipped + 1
+        if self._skipped >= MAX_SKIPPED_STEPS:
+            raise RunError(
+                f"The gradient was not finite in {self._skipped} steps in a row, up to step {step}. None of "
+                "them was applied or saved. Check the data that the log names, or lower optimizer.lr."
+            )
+
+    def _on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and number in self._signals:
+            raise KeyboardInterrupt
+        self._signals.append(number)
+
+    def _explain(self, error: Exception) -> Exception:
+        """The error that the user should see. Each rank's own traceback goes to its log."""
+        watchdog = self._watchdog
+        if isinstance(error, InputError | RunError):
+            return error
+        who = f"Rank {self._runtime.rank}"
+        where = "in set-up" if watchdog.phase == SETUP else f"at step {watchdog.step}, in {watchdog.phase}"
+        logger.debug("%s failed %s.", who, where, exc_info=error)
+        if failures.is_out_of_memory(error):
+            detail = str(error).partition("\n")[0][:300]
+            advice = failures.memory_advice(self._config)
+            error = RunError(f"{who} ran out of memory {where}. {detail}\n{advice}")
+        elif failures.is_timeout(error):
+            error = RunError(watchdog.describe_hang())
+        elif failures.is_lost_peer(error):
+            lost = f"{who} lost contact with another rank {where}: that rank has died or was killed."
+            return failures.PeerLost(watchdog.first_failure() or lost)
+        else:
+            error.add_note(f"{who} was {where}.")
+        summary = traceback.format_exception_only(error)[0].strip()
+        watchdog.claim(str(error) if isinstance(error, RunError) else f"{who} failed {where}: {summary}")
+        return error
+
+
+def _slurm_time_left() -> float:
+    job, nodes = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_JOB_NODELIST", "?")
+    logger.info("Slurm job %s on %s, restart %s.", job, nodes, os.environ.get("SLURM_RESTART_COUNT", 0))
+    if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdecimal():  # Slurm 23.02 and later.
+        return int(end) - time.time()
+    command = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
+    try:
+        left = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        logger.warning("squeue does not give the job's time limit: only a signal will stop it in time.")
+        return math.inf
+    seconds = slurm_seconds(left.strip())
+    return math.inf if seconds is None else seconds
