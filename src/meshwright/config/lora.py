@@ -18,7 +18,7 @@ class LoraConfig(Section):
     """An adapter's output is scaled by `alpha / rank`."""
     targets: Literal["all-linear"] | Annotated[list[Pattern], Field(min_length=1)] = "all-linear"
     """Name patterns of the linear layers that get adapters. `all-linear` leaves out the output layer."""
-    also_train: list[Pattern] = []
+    also_train: list[Pattern] = Field(default_factory=list)
     """Name patterns of weights that are trained in full."""
 
     @property

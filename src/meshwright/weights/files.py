@@ -63,7 +63,7 @@ def open_tensors(paths: Sequence[Path]) -> dict[str, LazyTensor]:
                 found = [(name, tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()]
         except (SafetensorError, OSError) as error:
             raise InputError(
-                f"{path} is not a whole safetensors file ({error}). Is it a cut download or a Git LFS pointer?"
+                f"{path} is not a whole safetensors file ({error}); a cut download or a Git LFS pointer?"
             ) from None
         for name, shape, dtype in found:
             if name in tensors:

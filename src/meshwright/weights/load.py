@@ -26,7 +26,7 @@ def load_weights(
     """Fill the shards that the source has, and return their names.
 
     `shapes` describes the whole model, of which this rank may hold some stages only. The source must have
-    exactly those tensors, but for the patterns in `optional` (it may lack them) and `unused` (it may add them).
+    exactly those tensors, but it may lack those that match `optional` and add those that match `unused`.
     """
     tensors = mapper(source.tensors()) if mapper else source.tensors()
     return fill(shards, check_fit(source.name, tensors, shapes, optional, unused))

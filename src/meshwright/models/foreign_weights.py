@@ -1,0 +1,156 @@
+"""The weights of a Transformers model, one tensor at a time: from its files, or from its own initialiser."""
+
+import copy
+import functools
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.errors import InputError
+from meshwright.runtime.shards import Box
+from meshwright.weights.lazy import LazyTensor
+from meshwright.weights.load import check_fit, tie
+from meshwright.weights.mappers import Change, Mapper, Tensors
+from meshwright.weights.source import Source
+
+# Buffers that older releases saved, and that are computed now.
+_STALE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$", r"\.(attn|attention)\.bias$")
+
+
+@dataclass(frozen=True, eq=False)
+class TransformersMapper(Mapper):
+    """The conversions that Transformers lists for a model, such as fusing experts, made lazy.
+
+    A renamed tensor is read by the box. A converted one is computed whole, from the tensors that it needs.
+    """
+
+    model: Any
+    reverse: bool = False
+
+    def changes(self, tensors: Tensors) -> Iterator[Change]:
+        from transformers import core_model_loading as loading
+
+        renamings, converters = self._transforms()
+        state = None if self.reverse else self.model.state_dict()
+        prefix = self.model.base_model_prefix
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for name in sorted(tensors, key=loading.dot_natural_key):
+            if self.reverse:
+                key, pattern = loading.apply_converters(name, converters)
+            else:
+                key, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
+            if state and key not in state and name in state:
+                key, pattern = name, None
+            if pattern is None:
+                yield [name], {self._finish(key, renamings): tensors[name]}
+            else:
+                groups.setdefault(key, []).append((name, pattern))
+
+        def convert(key: str, load: Callable[[LazyTensor], torch.Tensor]) -> dict[str, torch.Tensor]:
+            converter = copy.deepcopy(next(c for c in converters if groups[key][0][1] in c.source_patterns))
+            for name, pattern in groups[key]:
+                converter.add_tensor(key, name, pattern, load(tensors[name]))
+            try:
+                made = converter.convert(key, model=self.model, config=self.model.config)
+            except (RuntimeError, ValueError) as error:
+                raise InputError(f"The tensors that make up {key} do not fit together: {error}") from None
+            return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+        computed = functools.lru_cache(1)(lambda key: convert(key, LazyTensor.whole))
+
+        def read(key: str, name: str, box: Box) -> torch.Tensor:
+            return computed(key)[name][box.slices]
+
+        for key, members in groups.items():
+            made = {
+                self._finish(name, renamings): LazyTensor(
+                    tuple(meta.shape), meta.dtype, functools.partial(read, key, name)
+                )
+                for name, meta in convert(key, _on_meta).items()
+            }
+            yield [name for name, _ in members], made
+
+    def inverse(self) -> Mapper:
+        return TransformersMapper(self.model, not self.reverse)
+
+    def _transforms(self) -> tuple[list[Any], list[Any]]:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import PrefixChange, WeightRenaming
+
+        steps = get_model_conversion_mapping(self.model, add_legacy=not self.reverse)
+        if self.reverse:
+            steps = [step.reverse_transform() for step in steps[::-1] if not isinstance(step, PrefixChange)]
+        renamings = [step for step in steps if isinstance(step, WeightRenaming)]
+        return renamings, [step for step in steps if not isinstance(step, WeightRenaming)]
+
+    def _finish(self, name: str, renamings: list[Any]) -> str:
+        """Renamings come before conversions, and so after them in reverse."""
+        from transformers.core_model_loading import apply_renamings
+
+        return apply_renamings(name, renamings) if self.reverse else name
+
+
+def saved_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """What a model's files hold: parameters and persistent buffers, a tied weight under its first name."""
+    aliases = tied_names(model)
+    return {name: tuple(value.shape) for name, value in model.state_dict().items() if name not in aliases}
+
+
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """From each later name of a tied weight to its first."""
+    first = {id(weight): name for name, weight in model.named_parameters()}
+    weights = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(weight)] for name, weight in weights if first[id(weight)] != name}
+
+
+def pretrained_tensors(source: Source, model: Any) -> dict[str, LazyTensor]:
+    tensors = tie(source.name, TransformersMapper(model)(source.tensors()), tied_names(model))
+    shapes = saved_shapes(model)
+    optional = _matching(shapes.keys() - tensors.keys(), model._keys_to_ignore_on_load_missing or ())
+    unused = _matching(
+        tensors.keys() - shapes.keys(), [*_STALE, *(model._keys_to_ignore_on_load_unexpected or ())]
+    )
+    return check_fit(source.name, tensors, shapes, optional, unused)
+
+
+@torch.no_grad()
+def initial_tensor(model: Any, name: str, seed: int) -> torch.Tensor:
+    """The whole tensor as the model's own initialiser sets it, a function of the seed and the name.
+
+    `model` is on the meta device. Only this tensor is given storage, so only it draws random numbers.
+    """
+    from transformers import PreTrainedModel
+
+    *path, leaf = name.split(".")
+    lineage = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+    absent = getattr(lineage[-1], leaf)
+    value = torch.full_like(absent, torch.nan if absent.is_floating_point() else 0, device="cpu")
+    if isinstance(absent, nn.Parameter):
+        value = nn.Parameter(value, requires_grad=False)
+    setattr(lineage[-1], leaf, value)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+            torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+            for depth in range(len(lineage), 0, -1):  # A parent may redraw its children's weights.
+                owner = next(m for m in reversed(lineage[:depth]) if isinstance(m, PreTrainedModel))
+                owner._init_weights(lineage[depth - 1])
+        value = getattr(lineage[-1], leaf).detach()
+    finally:
+        setattr(lineage[-1], leaf, absent)
+    if value.isnan().any():
+        raise InputError(f"{type(model).__name__} has no initialiser for {name}, and no source provides it.")
+    return value
+
+
+def _on_meta(tensor: LazyTensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _matching(names: set[str], regexes: Any) -> list[str]:
+    return [name for name in names if any(re.search(regex, name) for regex in regexes)]
