@@ -37,7 +37,10 @@ class Source:
 
     @cached_property
     def has_tokenizer(self) -> bool:
-        return self.file(*_TOKENIZER_FILES) is not None
+        try:
+            return self.file(*_TOKENIZER_FILES) is not None
+        except InputError:  # None is cached, and the Hub is out of reach.
+            return False
 
     def fetch(self) -> list[Path]:
         """The files of weights, downloaded if need be."""
