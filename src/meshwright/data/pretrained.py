@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import numpy as np
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -14,6 +15,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from meshwright.data.chat import ChatTemplate
 from meshwright.data.tokenizer import NO_TEMPLATE, Message, Span, Tokenizer
 from meshwright.errors import InputError
+
+HUB_TIMEOUT_SEC = 10
 
 
 class PretrainedTokenizer(Tokenizer):
@@ -61,6 +64,9 @@ class PretrainedTokenizer(Tokenizer):
 
     def save(self, folder: str | Path) -> None:
         self._source.save_pretrained(str(folder))
+        # Transformers 5 writes a class name that older readers lack; all of them know this one.
+        config = Path(folder) / "tokenizer_config.json"
+        config.write_bytes(config.read_bytes().replace(b'"TokenizersBackend"', b'"PreTrainedTokenizerFast"'))
 
     def render_chat(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Span]]:
         if self._template is None:
@@ -81,12 +87,16 @@ class PretrainedTokenizer(Tokenizer):
 
 
 def load_pretrained(name: str, revision: str | None) -> PretrainedTokenizer:
-    folder = Path(name).expanduser()
-    where = str(folder) if folder.is_dir() else name
     try:
-        source = AutoTokenizer.from_pretrained(where, revision=revision, trust_remote_code=False)
+        folder = Path(name).expanduser()
+        source = AutoTokenizer.from_pretrained(
+            str(folder) if folder.is_dir() else name,
+            revision=revision,
+            local_files_only=folder.is_dir() or not _hub_answers(name, revision),
+            trust_remote_code=False,
+        )
     except Exception as error:  # The `tokenizers` library raises plain `Exception` for a damaged file.
-        reason = str(error).strip().partition("\n")[0]
+        reason = str(error).strip().replace("\n", " ")[:400]
         raise InputError(
             f"Cannot load the tokenizer {name!r} (give bytes, a folder or a Hub id): {reason}"
         ) from None
@@ -96,6 +106,18 @@ def load_pretrained(name: str, revision: str | None) -> PretrainedTokenizer:
     if len(source) <= len(source.added_tokens_decoder) + 1:
         raise InputError(f"{name} holds no tokenizer files; set data.tokenizer.")
     return PretrainedTokenizer(source)
+
+
+def _hub_answers(name: str, revision: str | None) -> bool:
+    """Asked once, because the library retries each file for many seconds before it turns to its cache."""
+    url = huggingface_hub.hf_hub_url(name, "tokenizer_config.json", revision=revision)
+    try:
+        huggingface_hub.get_hf_file_metadata(url, timeout=HUB_TIMEOUT_SEC)
+    except huggingface_hub.errors.HfHubHTTPError as error:
+        return error.response.status_code < 500
+    except Exception:  # Offline mode, or any failure of the HTTP library.
+        return False
+    return True
 
 
 def byte_tokenizer(end: str, literal: bool) -> PretrainedTokenizer:
