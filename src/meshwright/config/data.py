@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from meshwright.config.section import Count, Number, Positive, Section
 
@@ -76,7 +76,7 @@ class DataConfig(Section):
 
     train: str | Source | list[str | Source] | None = None
     """A file, glob or folder; a table that describes a source; or a list of these, which is a mixture."""
-    eval: str | Source | dict[str, str | Source] | None = Field(None, union_mode="left_to_right")
+    eval: str | Source | dict[str, str | Source] | None = None
     """Held-out data: one source, or a table of named sources."""
     eval_fraction: Annotated[Number, Field(gt=0, lt=1)] | None = None
     """Hold out this share from the end of each training source."""
@@ -99,14 +99,19 @@ class DataConfig(Section):
     cache_dir: str | None = None
     """Where tokenized data is kept. Default: `$MESHWRIGHT_CACHE`, or `meshwright` in the user's cache."""
 
+    @field_validator("train", "eval", mode="before")
+    @classmethod
+    def _single_source(cls, value: Any) -> Any:
+        # Else a source with a misspelt key would pass as a table of named sets.
+        is_source = isinstance(value, dict) and ("path" in value or "dataset" in value)
+        return Source.model_validate(value) if is_source else value
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        named = self.eval if isinstance(self.eval, dict) else {}
-        if "" in (self.train, self.eval) or self.train == [] or self.eval == {}:
+        held_out = list(self.eval.values()) if isinstance(self.eval, dict) else [self.eval]
+        training = self.train if isinstance(self.train, list) else [self.train]
+        if not (training and held_out) or "" in training + held_out:
             raise ValueError("train and eval may be left out, but not empty")
-        if "path" in named or "dataset" in named:
-            unknown = ", ".join(key for key in named if key not in Source.model_fields)
-            raise ValueError(f"eval is not a valid source; {unknown or 'one of its values'} does not fit one")
         if len({source.weight is None for source in self.train_sources()}) > 1:
             raise ValueError("give a weight to every source of train, or to none")
         if any(source.weight is not None for source in self.eval_sources().values()):

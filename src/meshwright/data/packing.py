@@ -1,11 +1,13 @@
 """Placing rows that may not be split into sequences. The result is an index, cached beside the tokens."""
 
 import bisect
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -38,9 +40,13 @@ class Extent:
 def write_index(folder: Path, extent: Extent, config: DataConfig) -> Manifest:
     counts = Counter(documents=0, tokens=0, supervised_tokens=0, truncated=0, dropped=0)
     written = 0
-    with closing(ArrayWriter(folder, ("segments", "sequence_starts"), {})) as writer:
+    with (
+        closing(ArrayWriter(folder, ("segments", "sequence_starts"), {})) as writer,
+        # Read, not mapped: a pass through a map would count every label in this process's memory.
+        (extent.store.folder / "labels.bin").open("rb") as labels,
+    ):
         writer.append("sequence_starts", [0])
-        for block in _blocks(_segments(extent, config, counts)):
+        for block in _blocks(_segments(extent, labels, config, counts)):
             lengths = [segment[1] for segment in block]
             groups = best_fit(lengths, config.seq_len) if config.pack else [[i] for i in range(len(block))]
             writer.append("segments", np.ravel([block[index] for group in groups for index in group]))
@@ -51,11 +57,13 @@ def write_index(folder: Path, extent: Extent, config: DataConfig) -> Manifest:
 
 
 def _blocks(segments: Iterator[Segment]) -> Iterator[list[Segment]]:
-    while block := [segment for _, segment in zip(range(BLOCK_SEGMENTS), segments, strict=False)]:
+    while block := list(itertools.islice(segments, BLOCK_SEGMENTS)):
         yield block
 
 
-def _segments(extent: Extent, config: DataConfig, counts: Counter[str]) -> Iterator[Segment]:
+def _segments(
+    extent: Extent, labels: BinaryIO, config: DataConfig, counts: Counter[str]
+) -> Iterator[Segment]:
     store, seq_len = extent.store, config.seq_len
     for row in extent.rows:
         start, stop = store.token_starts[row : row + 2].tolist()
@@ -71,7 +79,8 @@ def _segments(extent: Extent, config: DataConfig, counts: Counter[str]) -> Itera
         length = seq_len if overlong else stop - start
         supervised = length - 1
         if labelled:
-            supervised = int(np.count_nonzero(store.labels[first_label + 1 : first_label + length] != IGNORE))
+            labels.seek(4 * (first_label + 1))
+            supervised = int(np.count_nonzero(np.frombuffer(labels.read(4 * (length - 1)), "<i4") != IGNORE))
         if overlong and (config.overlong == "drop" or not supervised):
             counts["dropped"] += 1
             continue
