@@ -60,7 +60,7 @@ class TransformersProvider(ModelProvider):
 
     def build(self, stage: Stage, runtime: Runtime) -> nn.Module:
         model = self._construct()
-        model.__class__ = _trainable_class(type(model))
+        model.__class__ = _trainable_class(model.__class__)
         model.uses_dropout = self._dropout
         return model.train()
 
@@ -81,7 +81,8 @@ class TransformersProvider(ModelProvider):
         return f"Transformers' {type(self.skeleton).__name__}"
 
     def identity(self) -> dict[str, Any]:
-        return {"implementation": "transformers", "config": self.config}
+        keys = {f"model.config.{key}": value for key, value in trusted(self.config).items()}
+        return keys | {"model.source": self.source and self.source.identity}
 
     def _construct(self, **options: str) -> Any:
         from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM

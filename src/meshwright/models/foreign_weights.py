@@ -14,7 +14,7 @@ from torch import nn
 from meshwright.errors import InputError
 from meshwright.runtime.shards import Box
 from meshwright.weights.lazy import LazyTensor
-from meshwright.weights.load import check_fit, tie
+from meshwright.weights.load import check_fit, saved_shapes, tie, tied_names
 from meshwright.weights.mappers import Change, Mapper, Tensors
 from meshwright.weights.source import Source
 
@@ -93,19 +93,6 @@ class TransformersMapper(Mapper):
         from transformers.core_model_loading import apply_renamings
 
         return apply_renamings(name, renamings) if self.reverse else name
-
-
-def saved_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    """What a model's files hold: parameters and persistent buffers, a tied weight under its first name."""
-    aliases = tied_names(model)
-    return {name: tuple(value.shape) for name, value in model.state_dict().items() if name not in aliases}
-
-
-def tied_names(model: nn.Module) -> dict[str, str]:
-    """From each later name of a tied weight to its first."""
-    first = {id(weight): name for name, weight in model.named_parameters()}
-    weights = model.named_parameters(remove_duplicate=False)
-    return {name: first[id(weight)] for name, weight in weights if first[id(weight)] != name}
 
 
 def pretrained_tensors(source: Source, model: Any) -> dict[str, LazyTensor]:

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
-from meshwright.config.explain import nearest
 from meshwright.config.lora import LoraConfig
+from meshwright.config.patterns import check_matched, matches
 from meshwright.errors import InputError
 from meshwright.models.init import init_normal
-from meshwright.runtime.shards import Shard
-from meshwright.weights.mappers import list_names
+from meshwright.runtime.shards import Box, Shard
+from meshwright.weights.lazy import LazyTensor
+from meshwright.weights.load import tied_names
+from meshwright.weights.mappers import Tensors, list_names
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
@@ -64,12 +65,7 @@ def check_patterns(config: LoraConfig, whole_model: nn.Module) -> None:
             raise InputError(
                 f"lora.targets: {pattern!r} {cause} an adapter; the layers that can are {kinds}."
             )
-    weights = _weights(whole_model)
-    for pattern in config.also_train:
-        if not any(matches(name, pattern) for name in weights):
-            close = nearest(pattern, {part for name in weights for part in name.split(".")})
-            hint = f"; did you mean {close!r}?" if close else "."
-            raise InputError(f"lora.also_train: {pattern!r} matches no weight{hint}")
+    check_matched("lora.also_train", config.also_train, _weights(whole_model))
 
 
 def targeted_layers(module: nn.Module, config: LoraConfig) -> dict[str, nn.Module]:
@@ -97,9 +93,24 @@ def initialize_adapter(shard: Shard, seed: int, nonzero: bool = False) -> None:
         init_normal(shard, seed, (3 * shard.shape[1]) ** -0.5 if shard.name.endswith(DOWN) else 0.02)
 
 
-def matches(name: str, pattern: str) -> bool:
-    """Whether a pattern, which may hold wildcards, matches a run of the name's dotted parts."""
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+def merge_adapters(tensors: Tensors, model: nn.Module) -> dict[str, LazyTensor]:
+    """The tensors of an adapted model as those of a plain one that computes the same, in float32."""
+    merged = {name: tensor for name, tensor in tensors.items() if not is_adapter(name)}
+    tied = {name for pair in tied_names(model).items() for name in pair}
+
+    def read(name: str, layer: Adapted, box: Box) -> torch.Tensor:
+        delta = tensors[name + UP].whole().float() @ tensors[name + DOWN].whole().float() * layer.lora_scale
+        return tensors[f"{name}.weight"].read(box) + (delta.T if is_transposed(layer) else delta)[box.slices]
+
+    for name, layer in model.named_modules():
+        if isinstance(layer, Adapted):
+            key = f"{name}.weight"
+            if key in tied:
+                raise InputError(
+                    f"{key} is tied to another weight, which merging its adapter would change too."
+                )
+            merged[key] = LazyTensor(merged[key].shape, torch.float32, functools.partial(read, name, layer))
+    return merged
 
 
 def _any_match(name: str, patterns: Iterable[str]) -> bool:

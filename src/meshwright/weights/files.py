@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -84,28 +84,30 @@ def size_of(tensor: LazyTensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
-def plan_files(tensors: Tensors, max_bytes: int) -> dict[str, list[str]]:
+def plan_files(tensors: Tensors, max_bytes: int) -> dict[str, Tensors]:
     """The tensors of each file. One that is larger than `max_bytes` gets a file of its own."""
-    groups: list[list[str]] = []
+    groups: list[dict[str, LazyTensor]] = []
     room = 0
-    for name in sorted(tensors):
-        if not groups or size_of(tensors[name]) > room:
-            groups.append([])
+    for name, tensor in tensors.items():
+        if not groups or size_of(tensor) > room:
+            groups.append({})
             room = max_bytes
-        groups[-1].append(name)
-        room -= size_of(tensors[name])
+        groups[-1][name] = tensor
+        room -= size_of(tensor)
     if len(groups) == 1:
         return {SINGLE: groups[0]}
-    return {f"model-{n:05}-of-{len(groups):05}.safetensors": names for n, names in enumerate(groups, 1)}
+    return {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
 
 
-def write_index(folder: Path, tensors: Tensors, files: dict[str, list[str]]) -> None:
-    weight_map = {name: file for file, names in files.items() for name in names}
-    total = sum(map(size_of, tensors.values()))
-    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+def index_of(files: Mapping[str, Tensors]) -> dict[str, Any]:
+    weight_map = {name: file for file, tensors in files.items() for name in tensors}
+    total = sum(size_of(tensor) for tensors in files.values() for tensor in tensors.values())
+    return {"metadata": {"total_size": total}, "weight_map": weight_map}
 
 
-def write_tensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
-    save_file(tensors, path, metadata={"format": "pt"})
+def write_tensors(path: Path, tensors: Tensors) -> None:
+    # The library refuses strided tensors, and two that share storage.
+    copies = {name: t.whole().clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    save_file(copies, path, metadata={"format": "pt"})
     # The library creates files that only their owner can read.
     path.chmod(path.parent.stat().st_mode & 0o666)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import torch
+from torch import nn
 
 from meshwright.errors import InputError
 from meshwright.runtime.shards import Box, Shard
@@ -65,6 +66,19 @@ def fill(shards: Sequence[Shard], tensors: Tensors) -> set[str]:
         if shard.local.numel():
             shard.local.copy_(tensor.read(shard.box))
     return {shard.name for shard in found}
+
+
+def saved_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """What a model's files hold: parameters and persistent buffers, a tied weight under its first name."""
+    aliases = tied_names(model)
+    return {name: tuple(value.shape) for name, value in model.state_dict().items() if name not in aliases}
+
+
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """From each later name of a tied weight to its first."""
+    first = {id(weight): name for name, weight in model.named_parameters()}
+    weights = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(weight)] for name, weight in weights if first[id(weight)] != name}
 
 
 def tie(origin: str, tensors: Tensors, aliases: Mapping[str, str]) -> dict[str, LazyTensor]:

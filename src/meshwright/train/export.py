@@ -1,0 +1,228 @@
+"""From a checkpoint to a folder that Transformers or PEFT loads. Tensors stream through, a file at a time."""
+
+import hashlib
+import logging
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from torch import nn
+
+from meshwright.checkpoint.store import Checkpoint, find_checkpoint
+from meshwright.config import Config, DistributedConfig
+from meshwright.config.export import ExportDtype
+from meshwright.errors import InputError
+from meshwright.models.decoder.model import Decoder
+from meshwright.models.decoder.provider import DecoderProvider
+from meshwright.models.families import pretrained_tensors
+from meshwright.models.foreign import TransformersProvider
+from meshwright.models.lora import initialize_adapter, is_adapter, merge_adapters
+from meshwright.models.provider import ModelProvider
+from meshwright.observe.console import logging_to
+from meshwright.runtime.mesh import Groups, Mesh
+from meshwright.runtime.session import Runtime
+from meshwright.runtime.shards import Box, Shard
+from meshwright.train.assemble import whole_model
+from meshwright.train.export_formats import adapter_format, model_files, needs_merge
+from meshwright.train.resolve import Resolved, reopen
+from meshwright.weights.files import INDEX, index_of, plan_files, size_of
+from meshwright.weights.folder import Contents, check_destination, write_folder
+from meshwright.weights.lazy import LazyTensor
+from meshwright.weights.load import check_fit, saved_shapes
+from meshwright.weights.mappers import Tensors, list_names
+from meshwright.weights.rounding import Rounding
+from meshwright.weights.source import Source
+
+logger = logging.getLogger(__name__)
+MAX_FILE_BYTES = 4 * 10**9
+_LanguageModel = DecoderProvider | TransformersProvider
+_NO_BIAS = (
+    "Transformers' format has no place for the experts' balancing bias, and routes otherwise without it"
+)
+
+
+def check_export(config: Config, provider: ModelProvider) -> None:
+    """Refuse, before training, a job whose `[export]` would fail after it."""
+    if config.export.dir is None:
+        return
+    folder, run_dir = _absolute(config.export.dir), _absolute(config.run.dir)
+    if run_dir.is_relative_to(folder):
+        raise InputError(f"export.dir={config.export.dir!r} holds the run; use a folder inside or beside it.")
+    check_destination(folder, _run_id(config))
+    model = _checked_model(config, provider, config.export.merge)
+    if config.model.balancing_bias_rate and _balancing_biases(model):
+        raise InputError(f"export.dir cannot be used with model.balancing='bias': {_NO_BIAS}.")
+    if config.export.merge:
+        merge_adapters({name: LazyTensor.of(meta) for name, meta in model.state_dict().items()}, model)
+    if config.lora and not config.export.merge:
+        adapter_format(config, _source(provider), model)
+        if branch := config.checkpoint.branch_from:
+            _check_base_is_source(_stored(find_checkpoint(branch, lambda _: None)), provider, model)
+    elif isinstance(provider, _LanguageModel):
+        model_files(provider.config, provider.source, None, torch.float32)
+
+
+def export_run(
+    path: str | Path,
+    out_dir: str | Path,
+    *,
+    dtype: ExportDtype | None = None,
+    merge: bool = False,
+    runtime: Runtime | None = None,
+    resolved: Resolved | None = None,
+) -> Path:
+    """Export a checkpoint, or a run's newest. With a `runtime` the call is collective.
+
+    `resolved` is the job, for a caller that has it already.
+    """
+    if dtype not in (None, *get_args(ExportDtype)):
+        raise InputError(f"dtype={dtype!r} is not one of {', '.join(get_args(ExportDtype))}.")
+    runtime, folder = runtime or _alone(), _absolute(out_dir)
+
+    def verify(checkpoint: Checkpoint) -> None:
+        with runtime.together():
+            checkpoint.verify(runtime.rank, runtime.world_size)
+
+    with logging_to(None, runtime.rank):
+        checkpoint = find_checkpoint(path, verify)
+        logger.info("Exporting %s.", checkpoint.folder)
+        rounding = Rounding(dtype and getattr(torch, dtype))
+        with runtime.together():
+            job = resolved or reopen(path, checkpoint)
+            contents = _contents(job, checkpoint, rounding, merge)
+        write_folder(
+            folder, contents, {"run": _run_id(job.config), "step": checkpoint.state["step"]}, runtime
+        )
+        if (lost := rounding.lost_share(runtime)) > 0.25:
+            logger.warning(
+                "Rounding moved the weights by %.0f%% of what training moved them, so much of what was "
+                "learned may be lost. Export with --dtype float32 (export.dtype in a job)%s.",
+                100 * lost,
+                ", or keep the adapter unmerged" if merge else "",
+            )
+        logger.info(
+            "Exported %s to %s.", "the adapter" if job.config.lora and not merge else "the model", folder
+        )
+    return folder
+
+
+def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: bool) -> Contents:
+    config, provider = job.config, job.provider
+    model = _checked_model(config, provider, merge)
+    then, now = checkpoint.state.get("base"), provider.identity().get("model.source")
+    if then != now and not checkpoint.state.get("has_frozen", True):
+        raise InputError(f"{checkpoint.folder} was trained on top of {then}, but model.source is now {now}.")
+    shapes = saved_shapes(model)
+    optional = [] if checkpoint.state.get("has_frozen", True) else _frozen(model)
+    tensors = check_fit(str(checkpoint.folder), _stored(checkpoint), shapes, optional)
+    if moved := [name for name in _balancing_biases(model) if tensors.pop(name).whole().any()]:
+        raise InputError(f"{_NO_BIAS} ({list_names(moved, 1)}); only model.balancing='bias' has one.")
+    save_tokenizer = job.tokenizer.save if job.tokenizer else lambda folder: None
+
+    if config.lora and not merge:
+        settings, names = adapter_format(config, _source(provider), model)
+        _check_base_is_source(tensors, provider, model)
+        if not tensors.keys() >= set(names.values()):
+            tensors = _frozen_tensors(job, shapes, tensors, _base(provider)) | tensors
+        adapter = {key: rounding.cast(name, tensors[name], None) for key, name in names.items()}
+        return Contents(
+            {"adapter_model.safetensors": adapter}, {"adapter_config.json": settings}, save_tokenizer
+        )
+
+    base = _base(provider) if then == now else {}
+    unchanged = _frozen_tensors(job, {name: shapes[name] for name in optional}, tensors, base)
+    tensors = unchanged | tensors
+    if config.lora:
+        tensors = merge_adapters(tensors, model)
+    tensors = {name: rounding.cast(name, tensor, base.get(name)) for name, tensor in tensors.items()}
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.dtype] += size_of(tensor)
+    if mapper := provider.mapper():
+        tensors = mapper.inverse()(tensors)
+    files = plan_files(tensors, MAX_FILE_BYTES)
+    documents: dict[str, Any] = {INDEX: index_of(files)}
+    if isinstance(provider, _LanguageModel):
+        documents |= model_files(provider.config, provider.source, job.tokenizer, sizes.most_common(1)[0][0])
+    # A user's own module may have drawn other frozen weights on each rank; the main rank's were trained on.
+    return Contents(files, documents, save_tokenizer, isinstance(provider, _LanguageModel) or not unchanged)
+
+
+def _checked_model(config: Config, provider: ModelProvider, merge: bool) -> nn.Module:
+    if merge and config.lora is None:
+        raise InputError("There is nothing to merge: the job has no [lora] section.")
+    if config.lora and not merge and isinstance(provider, _LanguageModel) and provider.source is None:
+        raise needs_merge("a base model that was drawn from the seed")
+    return whole_model(config, provider, _alone())
+
+
+def _check_base_is_source(stored: Tensors, provider: ModelProvider, model: nn.Module) -> None:
+    """A run that branched from another has frozen weights that PEFT would not find in the source."""
+    if frozen := [name for name in _frozen(model) if name in stored and not is_adapter(name)]:
+        base = _base(provider)
+        for name in filter(base.__contains__, frozen):
+            if not torch.equal(stored[name].whole(), base[name].to(stored[name].dtype).whole()):
+                raise needs_merge(f"frozen weights that differ from the source's, such as {name}")
+
+
+def _frozen_tensors(
+    job: Resolved, shapes: dict[str, tuple[int, ...]], stored: Tensors, base: Tensors
+) -> dict[str, LazyTensor]:
+    """What the checkpoint leaves out, from the source or as the run first made it."""
+
+    def make(name: str, box: Box) -> torch.Tensor:
+        shard, seed = Shard(name, shapes[name], box.start, torch.zeros(box.size)), job.config.train.seed
+        if is_adapter(name):
+            initialize_adapter(shard, seed)
+        elif name not in job.provider.load([shard], _alone()):
+            job.provider.initialize(shard, seed)
+        return shard.local
+
+    return {
+        name: base.get(name) or LazyTensor(shape, torch.float32, partial(make, name))
+        for name, shape in shapes.items()
+        if name not in stored
+    }
+
+
+def _stored(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
+    return {
+        key.removeprefix("model/"): LazyTensor(entry.shape, entry.dtype, partial(checkpoint.read, key))
+        for key, entry in checkpoint.tensors.items()
+        if key.startswith("model/")
+    }
+
+
+def _base(provider: ModelProvider) -> Tensors:
+    if isinstance(provider, DecoderProvider) and provider.source:
+        return pretrained_tensors(provider.source, provider.arch)
+    return provider.pretrained_tensors() if isinstance(provider, TransformersProvider) else {}
+
+
+def _source(provider: ModelProvider) -> Source | None:
+    return provider.source if isinstance(provider, _LanguageModel) else None
+
+
+def _frozen(model: nn.Module) -> list[str]:
+    return [name for name, weight in model.named_parameters() if not weight.requires_grad]
+
+
+def _balancing_biases(model: nn.Module) -> list[str]:
+    buffers = dict(model.named_buffers()) if isinstance(model, Decoder) else {}
+    return [name for name in buffers if name.endswith(".balancing_bias")]
+
+
+def _run_id(config: Config) -> str:
+    """Tells runs apart without putting a local path into a folder that may be published."""
+    return hashlib.sha256(bytes(_absolute(config.run.dir))).hexdigest()[:16]
+
+
+def _absolute(path: str | Path) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _alone() -> Runtime:
+    layout = DistributedConfig.model_validate({"device": "cpu"}).resolve(1)
+    return Runtime(0, 0, 1, torch.device("cpu"), layout, Mesh(), Groups(layout.timeout_sec), owns_world=False)

@@ -1,0 +1,121 @@
+"""What Transformers and PEFT expect beside the weights."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.config import Config
+from meshwright.config.patterns import matches
+from meshwright.config.spellings import in_both_spellings
+from meshwright.data.tokenizer import Tokenizer
+from meshwright.errors import InputError
+from meshwright.models.foreign import transformers_config, trusted
+from meshwright.models.lora import Adapted, is_adapter, is_transposed
+from meshwright.weights.files import read_json
+from meshwright.weights.load import tied_names
+from meshwright.weights.mappers import list_names
+from meshwright.weights.source import Source
+
+# Keys of `[model.config]` that leave the trained model's outputs as they are.
+_ONLY_FOR_TRAINING = ("drop", "router_aux_loss_coef", "router_jitter_noise", "use_cache", "initializer_range")
+
+
+def model_files(
+    config: dict[str, Any], source: Source | None, tokenizer: Tokenizer | None, dtype: torch.dtype
+) -> dict[str, dict[str, Any]]:
+    """`config.json` and `generation_config.json`, for readers both old and new."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    settings = transformers_config(config)
+    full = trusted(config) | json.loads(settings.to_json_string())  # No default is left to the reader.
+    path = source.file("generation_config.json") if source else None
+    generation = read_json(path) if path else {}
+    generation.pop("_from_model_config", None)
+    ids = _token_ids(full, generation, source, tokenizer)
+    name = str(dtype).removeprefix("torch.")
+    full |= {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)].__name__], "dtype": name}
+    # The padding id of config.json is part of the model: that row of the embedding is not trained.
+    full |= {"torch_dtype": name, "bos_token_id": ids["bos_token_id"], "eos_token_id": ids["eos_token_id"]}
+    full.pop("_name_or_path", None)
+    generation = {key: value for key, value in (generation | ids).items() if value is not None}
+    return {"config.json": in_both_spellings(full), "generation_config.json": generation}
+
+
+def _token_ids(
+    config: dict[str, Any], generation: dict[str, Any], source: Source | None, tokenizer: Tokenizer | None
+) -> dict[str, Any]:
+    keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+    ids = {key: generation.get(key, config.get(key)) for key in keys}
+    if tokenizer is None:
+        return ids
+    earlier = ids["eos_token_id"] if isinstance(ids["eos_token_id"], list) else [ids["eos_token_id"]]
+    # The source's ids mean something only if this is the source's vocabulary.
+    same_vocabulary = source is not None and bool(set(earlier) & set(tokenizer.stop_ids))
+    kept = ids if same_vocabulary else {}
+    stops = [*dict.fromkeys([*tokenizer.stop_ids, *(earlier if same_vocabulary else ())])]
+    return {
+        "bos_token_id": kept.get("bos_token_id") if tokenizer.bos_id is None else tokenizer.bos_id,
+        "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
+        "pad_token_id": kept.get("pad_token_id") if tokenizer.pad_id is None else tokenizer.pad_id,
+    }
+
+
+def adapter_format(
+    config: Config, source: Source | None, model: nn.Module
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """`adapter_config.json`, and for each key of PEFT's file the model's name for that tensor."""
+    assert config.lora is not None
+    if source:
+        changed = [key for key, value in config.model.config.items() if source.config.get(key) != value]
+        if lost := [key for key in changed if not any(word in key for word in _ONLY_FOR_TRAINING)]:
+            raise needs_merge(f"the changes to model.config ({list_names(lost)})")
+    targets = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
+    whole = _modules_to_save(model, config.lora.also_train, targets)
+    keys = {name: name for name, _ in model.named_parameters() if is_adapter(name)}
+    keys |= {key: name for names in whole.values() for key, name in names.items()}
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if source else None,
+        "base_model_name_or_path": source.name if source else None,
+        "revision": source.revision if source else None,
+        "r": config.lora.rank,
+        "lora_alpha": int(config.lora.alpha) if config.lora.alpha % 1 == 0 else config.lora.alpha,
+        "lora_dropout": 0.0,
+        "target_modules": _shortest_names(targets, model),
+        "modules_to_save": sorted(whole) or None,
+        "fan_in_fan_out": any(map(is_transposed, targets.values())),
+        "bias": "none",
+        "inference_mode": True,
+    }
+    return settings, {f"base_model.model.{key}": name for key, name in keys.items()}
+
+
+def needs_merge(what: str) -> InputError:
+    return InputError(f"A PEFT adapter cannot hold {what}; export with --merge, or set export.merge=true.")
+
+
+def _modules_to_save(
+    model: nn.Module, patterns: list[str], targets: Mapping[str, nn.Module]
+) -> dict[str, dict[str, str]]:
+    """PEFT replaces whole modules: for each that has a trained weight, its keys and their tensors' names."""
+    aliases = tied_names(model)
+    names = [name for name in model.state_dict() if not is_adapter(name)]
+    trained = {aliases.get(name, name) for name in names if any(matches(name, p) for p in patterns)}
+    owners = {name.rpartition(".")[0] for name in names if aliases.get(name, name) in trained}
+    for owner in sorted(owners):
+        if owner in targets or any(model.get_submodule(owner).children()) or owner.endswith(".experts"):
+            raise needs_merge(f"the weights of {owner or 'the root module'} that lora.also_train selects")
+    return {
+        owner: {name: aliases.get(name, name) for name in names if name.rpartition(".")[0] == owner}
+        for owner in owners
+    }
+
+
+def _shortest_names(targets: Mapping[str, nn.Module], model: nn.Module) -> list[str]:
+    """Serving engines expect `q_proj`. Whole names are used where that would select other tensors too."""
+    others = {name for name, _ in (*model.named_modules(), *model.named_parameters())} - targets.keys()
+    ambiguous = {name.rpartition(".")[2] for name in others}
+    return sorted({name if (last := name.rpartition(".")[2]) in ambiguous else last for name in targets})
