@@ -1,1 +1,32 @@
-"""Arguments in, exit status out."""
+"""Arguments in, exit status out. A command imports torch only once it needs it."""
+
+import sys
+
+import typer
+
+from meshwright.cli import export, inspect, train
+from meshwright.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Train PyTorch models, with the same run in any layout.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(train.init)
+app.command()(train.prepare)
+app.command()(train.train)
+app.command()(inspect.verify)
+app.command("eval")(inspect.evaluate)
+app.command()(inspect.generate)
+app.command()(export.export)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits 0 when done, 1 on a failure, 2 on bad input, and 75 when a signal stopped a saved run."""
+    try:
+        app(arguments, prog_name="meshwright")
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -8,10 +8,11 @@ from meshwright.config.checkpoint import CheckpointConfig
 from meshwright.config.data import DataConfig
 from meshwright.config.distributed import DistributedConfig
 from meshwright.config.export import ExportConfig
-from meshwright.config.lora import LoraConfig
+from meshwright.config.lora import LoraConfig, Pattern
 from meshwright.config.section import Count, Fraction, NonNegative, Number, Positive, Section
 from meshwright.config.slurm import SlurmConfig
 
+Reference = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 Beta = Annotated[Number, Field(ge=0, lt=1)]
 
 
@@ -31,6 +32,12 @@ class ModelConfig(Section):
     """A branch, tag or commit of a Hub source. The run records the commit and keeps to it."""
     config: dict[str, Any] = {}
     """The keys of `config.json`: the whole architecture, or changes to the source's."""
+    implementation: Literal["auto", "builtin", "transformers"] = "auto"
+    """`auto` takes the built-in decoder where it computes the same function, and Transformers otherwise."""
+    freeze: list[Pattern] = []
+    """Name patterns of weights that are not trained."""
+    save_frozen: bool | None = None
+    """Whether checkpoints hold frozen weights too. Default: yes, but not under LoRA."""
     balancing: Literal["aux_loss", "bias", "none"] = "aux_loss"
     """How experts are kept evenly loaded. The loss's weight is `router_aux_loss_coef` in `config`."""
     balancing_bias_rate: NonNegative = 1e-3
@@ -79,6 +86,17 @@ class TrainConfig(Section):
         return self
 
 
+class ParameterGroup(Section):
+    """Other settings for some weights."""
+
+    match: Pattern
+    """A name pattern. A weight belongs to the first group that matches it."""
+    lr: NonNegative | None = None
+    """The peak learning rate of these weights."""
+    weight_decay: NonNegative | None = None
+    """Their decay, also if they are norms or biases."""
+
+
 class OptimizerConfig(Section):
     """The update rule."""
 
@@ -94,6 +112,8 @@ class OptimizerConfig(Section):
     """Decoupled decay, not applied to norms and biases."""
     fp32_main_params: bool = True
     """Keep float32 weights for the update when computing in bfloat16. Off: round updates stochastically."""
+    groups: list[ParameterGroup] = []
+    """Weights with a rate or decay of their own."""
 
 
 class ScheduleConfig(Section):
@@ -108,6 +128,40 @@ class ScheduleConfig(Section):
     decay_ratio: Annotated[Number, Field(gt=0, le=1)] = 0.2
     """The share of the run in which `wsd` decays."""
 
+    def warmup(self, total_steps: int) -> int:
+        return min(total_steps // 10, 100) if self.warmup_steps is None else self.warmup_steps
+
+    def decay_start(self, total_steps: int) -> int:
+        """The last step before the decay."""
+        stable = total_steps - max(round(total_steps * self.decay_ratio), 1) if self.name == "wsd" else 0
+        return max(stable, self.warmup(total_steps))
+
+
+class LogConfig(Section):
+    """What is logged."""
+
+    every: Positive = 1
+    """Steps over which a task's metrics accumulate. The loss is logged at every step."""
+
+
+class CodeConfig(Section):
+    """Your own objects, each as `module:name`. A class or function is called, with `config` if it takes it."""
+
+    model: Reference | None = None
+    """An `nn.Module` or a `ModelProvider`."""
+    task: Reference | None = None
+    """A `Task`."""
+    data: Reference | None = None
+    """A `Data`, or a torch dataset."""
+    optimizer: Reference | None = None
+    """A function from parameter groups to an optimizer. It is called for each stage."""
+    schedule: Reference | None = None
+    """A function from an optimizer and the total steps to a torch scheduler."""
+    callbacks: list[Reference] = []
+    """`Callback`s."""
+    path: str = "."
+    """Where modules are looked for first. In a job file, the file's own folder by default."""
+
 
 class Config(Section):
     """A whole job."""
@@ -120,6 +174,8 @@ class Config(Section):
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
     distributed: DistributedConfig = Field(default_factory=DistributedConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+    code: CodeConfig = Field(default_factory=CodeConfig)
     lora: LoraConfig | None = None
     export: ExportConfig = Field(default_factory=ExportConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)

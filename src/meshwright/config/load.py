@@ -49,8 +49,18 @@ def load_config(path: str | Path | None = None, overrides: Iterable[str] = ()) -
     values: dict[str, Any] = {}
     if path is not None:
         values = _merge({"run": {"dir": f"runs/{Path(path).stem}"}}, _read_chain(Path(path), ()))
-    for override in overrides:
-        values = _merge(values, _parse_override(override))
+    for text in overrides:
+        values = _merge(values, _parse_override(text))
+    if path is not None and isinstance(values.get("code"), dict):
+        values["code"] = {"path": str(Path(path).parent), **values["code"]}
+    return validate(values)
+
+
+def override(config: Config, overrides: Iterable[str]) -> Config:
+    """A copy with `section.key=value` changes."""
+    values = config.model_dump(exclude_unset=True)
+    for text in overrides:
+        values = _merge(values, _parse_override(text))
     return validate(values)
 
 

@@ -42,15 +42,22 @@ class Weights:
         self.buffers: list[Shard] = []
         self.transient: set[str] = set()
         """Buffers that are not part of the model's state."""
+        self.trainable_by_stage: list[list[Shard]] = []
         seen: set[str] = set()
         for stage, tensors in zip(stages, found, strict=True):
+            before = len(self._weights)
             for names, module, tensor in tensors:
                 first_copy = holders[names[0]][0] == runtime.mesh.pp.rank and names[0] not in seen
                 seen.add(names[0])
                 self._add(names, module, tensor, first_copy, masters)
+            self.trainable_by_stage.append([w.shard for w in self._weights[before:] if w.shard.trainable])
             self.transient |= dict(stage.named_buffers()).keys() - stage.state_dict().keys()
         self.parameters = [weight.shard for weight in self._weights]
         self.trainable = [shard for shard in self.parameters if shard.trainable]
+        self.buffer_names = {
+            n for held in runtime.all_gather_objects([b.name for b in self.buffers], "pp") for n in held
+        }
+        """Of the whole model."""
         self._ties = self._group_ties(holders)
 
     def _add(

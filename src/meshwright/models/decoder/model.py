@@ -52,6 +52,9 @@ class Body(nn.Module):
 class Decoder(nn.Module):
     """With tied embeddings there is no `lm_head`: the last stage holds `model.embed_tokens` too."""
 
+    adaptable = ("*_proj",)
+    """The layers whose adapters `forward` applies."""
+
     def __init__(
         self,
         arch: Architecture,

@@ -1,0 +1,161 @@
+"""This rank's share of each global batch, cut into micro-batches and prepared ahead of the step."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from meshwright.config.batches import BatchPlan
+from meshwright.data.datasets import Datasets, Stream
+from meshwright.data.order import Order, Pick, Position
+from meshwright.errors import InputError
+from meshwright.runtime.seeds import seed_host
+
+_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One global batch, by reference."""
+
+    picks: list[Pick]
+    first: int
+    """How many samples came before."""
+    position: Position = ()
+    """Where the order stands afterwards."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: slice
+    """Its rows in the rank's batch: first the real ones, then filler."""
+    places: range
+    """The real rows' places in the global batch."""
+
+    @property
+    def size(self) -> int:
+        return self.rows.stop - self.rows.start
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one rank has of a global batch. `data` is the collated tree, on the host."""
+
+    draw: Draw
+    data: Any
+    micro_batches: list[MicroBatch]
+
+    @property
+    def size(self) -> int:
+        return self.micro_batches[-1].rows.stop
+
+    @cached_property
+    def real(self) -> torch.Tensor:
+        return torch.tensor([row < len(m.places) for m in self.micro_batches for row in range(m.size)])
+
+
+def take_rows(tree: Any, rows: slice | int, total: int, strict: bool = True) -> Any:
+    """Some rows of a tree that holds `total`. Without `strict`, a tensor of another length is shared."""
+    if isinstance(tree, torch.Tensor | np.ndarray):
+        if tree.ndim and len(tree) == total:
+            return tree[rows]
+        if tree.ndim and strict:
+            raise InputError(
+                f"collate made a tensor of shape {tuple(tree.shape)} from {total} samples; each tensor needs "
+                "one row for each sample, so that it can be cut into micro-batches."
+            )
+        return tree
+    if isinstance(tree, Mapping):
+        return {key: take_rows(value, rows, total, strict) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        if len(tree) == total and all(isinstance(item, str | bytes | int | float | None) for item in tree):
+            return tree[rows]
+        parts = [take_rows(item, rows, total, strict) for item in tree]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+    if fields := getattr(tree, "__dataclass_fields__", None):
+        return replace(tree, **{name: take_rows(getattr(tree, name), rows, total, strict) for name in fields})
+    if strict and not isinstance(tree, str | bytes | int | float | None):
+        raise InputError(
+            f"collate made a {type(tree).__name__}; use tensors, dicts, lists, tuples or dataclasses."
+        )
+    return tree
+
+
+def training_draws(order: Order, position: Position, sizes: Iterable[int]) -> Iterator[Draw]:
+    for size in sizes:
+        first = sum(position)
+        picks, position = order.take(position, size)
+        yield Draw(picks, first, position)
+
+
+def sequential_draws(samples: int, size: int) -> Iterator[Draw]:
+    """Each sample once, in order."""
+    for first in range(0, samples, size):
+        yield Draw([(0, index) for index in range(first, min(first + size, samples))], first)
+
+
+@dataclass(frozen=True)
+class Loader:
+    datasets: Datasets
+    sources: Sequence[Any]
+    plan: BatchPlan
+    rank: int
+    seed: int
+
+    def batches(self, draws: Iterable[Draw]) -> Iterator[Batch]:
+        if self.datasets.workers:
+            loader: Any = self  # torch only indexes it.
+            yield from DataLoader(
+                loader,
+                None,
+                sampler=draws,
+                num_workers=self.datasets.workers,
+                collate_fn=_unchanged,
+                generator=torch.Generator(),
+            )
+        elif self.datasets.corpus is None:  # A thread would share the random generators with the step.
+            yield from map(self.__getitem__, draws)
+        else:
+            with ThreadPoolExecutor(1, "prefetch") as pool:
+                ahead: deque[Any] = deque()
+                for draw in draws:
+                    ahead.append(pool.submit(self.__getitem__, draw))
+                    if len(ahead) > _AHEAD:
+                        yield ahead.popleft().result()
+                yield from (future.result() for future in ahead)
+
+    def __getitem__(self, draw: Draw) -> Batch:
+        dealt = self.plan.deal(len(draw.picks), self.rank)
+        samples = {place: self._sample(draw, place) for places in dealt for place in places}
+        some = next(iter(samples.values())) if samples else self._sample(draw, 0)
+        rows: list[Any] = []
+        micro_batches = []
+        for places in dealt:
+            size = self.plan.rows if self.plan.fixed_shape else max(len(places), 1)
+            micro_batches.append(MicroBatch(slice(len(rows), len(rows) + size), places))
+            rows += [samples[place] for place in places]
+            rows += [self.datasets.filler(some) for _ in range(size - len(places))]
+        return Batch(draw, self.datasets.collate(rows), micro_batches)
+
+    def _sample(self, draw: Draw, place: int) -> Any:
+        source, index = draw.picks[place]
+        dataset = self.sources[source]
+        if self.datasets.corpus is not None:
+            return dataset[index]
+        # Random augmentation must not depend on which rank reads the sample. A stream's ranks each read
+        # through different stretches, so its items are seeded one by one.
+        first = dataset.next_index(index) if isinstance(dataset, Stream) else index
+        for current in range(first, index + 1):
+            seed_host(self.seed, "sample", draw.first + place - (index - current))
+            sample = dataset[current]
+        return sample
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,108 @@
+"""The built-in decoder as a `ModelProvider`."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.config import Config, DistributedConfig
+from meshwright.config.architecture import read_architecture
+from meshwright.config.layout import check_layout, split_layers
+from meshwright.models.decoder.layers import Setting
+from meshwright.models.decoder.model import Decoder
+from meshwright.models.families import family_mapper, load_pretrained
+from meshwright.models.init import init_normal
+from meshwright.models.provider import ModelProvider, Stage
+from meshwright.parallel.tensor import TensorParallel
+from meshwright.runtime.device import choose_kernels
+from meshwright.runtime.session import Runtime
+from meshwright.runtime.shards import Shard
+from meshwright.weights.mappers import Mapper
+from meshwright.weights.source import Source
+
+
+class DecoderProvider(ModelProvider):
+    supports = ("tp", "pp", "cp", "ep")
+
+    def __init__(self, config: dict[str, Any], source: Source | None, job: Config) -> None:
+        """`config` holds the keys of `config.json`."""
+        self.config, self.source, self._job = config, source, job
+        self.arch = read_architecture(config)
+        self.vocab_size = self.arch.vocab_size
+
+    def check(self, layout: DistributedConfig) -> None:
+        check_layout(self.arch, layout)
+
+    def stage_layers(self, layout: DistributedConfig) -> list[range]:
+        costs = [self.arch.layer_flops(layer, self._job.data.seq_len) for layer in range(self.arch.layers)]
+        return split_layers(costs, layout, self.arch.head_flops)
+
+    def build(self, stage: Stage, runtime: Runtime) -> Decoder:
+        layout, mesh = runtime.layout, runtime.mesh
+        layers = self.stage_layers(layout)[stage.index] if stage.count > 1 else range(self.arch.layers)
+        tp = TensorParallel(mesh.tp, layout.sequence_parallel)
+        setting = Setting(choose_kernels(runtime.device, runtime.dtype), mesh, tp)
+        return Decoder(self.arch, stage, layers, setting, self._job.model.balancing, layout.loss_parallel)
+
+    def parallelize(self, module: nn.Module, runtime: Runtime) -> None:
+        assert isinstance(module, Decoder)
+        module.split()
+
+    def load(self, shards: Sequence[Shard], runtime: Runtime) -> Collection[str]:
+        return () if self.source is None else load_pretrained(self.source, self.arch, shards)
+
+    def initialize(self, shard: Shard, seed: int) -> None:
+        if shard.name.endswith("norm.weight"):
+            shard.local.fill_(1)
+        elif shard.name.endswith("bias"):
+            shard.local.zero_()
+        else:
+            init_normal(shard, seed, self.arch.init_std)
+
+    def mapper(self) -> Mapper:
+        return family_mapper(self.arch)
+
+    def after_step(self, stages: Sequence[nn.Module], runtime: Runtime, applied: bool) -> dict[str, float]:
+        """Sum the experts' load over all ranks, move the balancing biases by it, and report it."""
+        if not self.arch.experts:
+            return {}
+        decoders = [stage for stage in stages if isinstance(stage, Decoder)]
+        row = {layer: index for index, layer in enumerate(self.arch.sparse_layers)}
+        load = torch.zeros(len(row), self.arch.experts, dtype=torch.int64, device=runtime.device)
+        for decoder in decoders:
+            if decoder.load is not None:
+                first = row[decoder.sparse_layers[0]]
+                load[first : first + len(decoder.load)], decoder.load = decoder.load, None
+        self.last_load = load = runtime.all_reduce(load, "sum")
+        """[sparse layers, experts]: how many of the last step's tokens chose each."""
+        if applied and self._job.model.balancing == "bias":
+            direction = (load.sum(1, keepdim=True) - load * self.arch.experts).sign()
+            for decoder, layer in (
+                (decoder, layer) for decoder in decoders for layer in decoder.sparse_layers
+            ):
+                bias = decoder.model.layers[str(layer)].mlp.gate.balancing_bias
+                bias.add_(direction[row[layer]], alpha=self._job.model.balancing_bias_rate)
+        relative = (load * self.arch.experts / load.sum(1, keepdim=True).clamp(min=1)).cpu()
+        return {
+            "experts/max_load": relative.max().item(),
+            "experts/min_load": relative.min().item(),
+            "experts/load_spread": relative.std(dim=1, correction=0).mean().item(),
+        }
+
+    def describe(self) -> str:
+        return f"{self.arch.model_type} in the built-in decoder"
+
+    def identity(self) -> dict[str, Any]:
+        shape = {**asdict(self.arch), "rope": self.arch.rope.model_dump(exclude_defaults=True)}
+        identity = {f"model {key}": value for key, value in shape.items()}
+        identity["model.source"] = self.source and self.source.identity
+        if self.arch.experts:
+            identity["model.balancing"] = self._job.model.balancing
+            identity["model.balancing_bias_rate"] = self._job.model.balancing_bias_rate
+        return identity
+
+    def flops_per_token(self, seq_len: int) -> float:
+        layers = sum(self.arch.layer_flops(layer, seq_len) for layer in range(self.arch.layers))
+        return layers + self.arch.head_flops

@@ -1,0 +1,154 @@
+"""The optimizers and schedules of this rank's stages, stepped as one.
+
+They work on the shards' plain local tensors, so that one fused call covers every mesh and no DTensor
+dispatch is on the path. That is right for any rule that treats each element by itself.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from meshwright.config import Config
+from meshwright.config.patterns import matches
+from meshwright.errors import InputError
+from meshwright.optim.rounding import StochasticAdamW
+from meshwright.optim.schedules import rate_factor
+from meshwright.runtime import private
+from meshwright.runtime.shards import Shard
+
+OptimizerFactory = Callable[[list[dict[str, Any]]], Optimizer]
+ScheduleFactory = Callable[[Optimizer, int], LRScheduler]
+_NEED_WHOLE_MATRICES = ("Muon", "Adafactor", "LBFGS")
+_NUMBER = ":number"  # Marks state that the optimizer keeps as a Python number.
+
+
+class Optimizers:
+    def __init__(
+        self,
+        stages: Sequence[Sequence[Shard]],
+        config: Config,
+        total_steps: int,
+        factory: OptimizerFactory | None = None,
+        schedule: ScheduleFactory | None = None,
+    ) -> None:
+        """`stages` holds each local stage's trained shards."""
+        self._config, self._total_steps = config, total_steps
+        self._shards = {shard.local: shard for stage in stages for shard in stage}
+        build = factory or self._built_in
+        self._optimizers = [build(_groups(stage, config, factory is None)) for stage in stages if stage]
+        self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        self._peaks = [group["lr"] for group in self._groups]
+        self._schedulers = [schedule(o, total_steps) for o in self._optimizers] if schedule else None
+        self._step = 1
+        if type(first := next(iter(self._optimizers), None)).__name__ in _NEED_WHOLE_MATRICES:
+            self._require_whole(type(first).__name__, list(self._shards.values()))
+
+    def _built_in(self, groups: list[dict[str, Any]]) -> Optimizer:
+        given = self._config.optimizer
+        settings: dict[str, Any] = given.model_dump(include={"lr", "betas", "eps", "weight_decay"})
+        if any(tensor.dtype == torch.bfloat16 for tensor in self._shards):
+            return StochasticAdamW(groups, self._shards, self._config.train.seed, **settings)
+        return torch.optim.AdamW(groups, fused=True, **settings)
+
+    def go_to(self, step: int) -> float | None:
+        """Set the rates of `step`, and return the first group's. A schedule has no state but the step."""
+        if self._schedulers is None:
+            factor = rate_factor(self._config.schedule, step, self._total_steps)
+            for group, peak in zip(self._groups, self._peaks, strict=True):
+                group["lr"] = peak * factor
+        else:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for scheduler in self._schedulers * (step - self._step):
+                    scheduler.step()
+        self._step = step
+        return next((float(group["lr"]) for group in self._groups if not group["has_own_lr"]), None)
+
+    def step(self, factor: float) -> None:
+        """Update with the gradients times `factor`, which both averages and clips them."""
+        for optimizer in self._optimizers:
+            tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+            if type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"]:
+                private.set_grad_scale(optimizer, torch.full((), 1 / factor, device=tensors[0].device))
+            else:
+                private.foreach_mul_([tensor.grad for tensor in tensors], factor)
+            optimizer.step()
+
+    def state(self) -> list[Shard]:
+        """Each entry as `<weight>/<key>`: a shard like its weight's, or a whole tensor."""
+        shards = []
+        for optimizer in self._optimizers:
+            for tensor, state in optimizer.state.items():
+                weight = self._shards[tensor]
+                for key, value in state.items():
+                    if value is not None:
+                        shards.append(self._describe(weight, key, value, type(optimizer).__name__))
+        return shards
+
+    def _describe(self, weight: Shard, key: str, value: Any, rule: str) -> Shard:
+        name = f"{weight.name}/{key}"
+        if isinstance(value, int | float):
+            name += _NUMBER
+            value = torch.tensor(value, dtype=torch.int64 if isinstance(value, int) else torch.float64)
+        if not isinstance(value, Tensor):
+            raise InputError(
+                f"{rule} keeps a {type(value).__name__} as {key!r}; only tensors and numbers are saved."
+            )
+        if value.shape == weight.local.shape:
+            return replace(weight, name=name, local=value)
+        if value.ndim:
+            self._require_whole(rule, [weight])
+        return Shard(
+            name, tuple(value.shape), (0,) * value.ndim, value, weight.owner and not any(weight.start)
+        )
+
+    def load(
+        self, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str, Shard | None], Tensor]
+    ) -> None:
+        """Take the state that `shapes` lists. `read` gives an entry's part for a shard, or for None all of it."""
+        by_weight: dict[str, list[str]] = {}
+        for name in shapes:
+            by_weight.setdefault(name.rpartition("/")[0], []).append(name)
+        for optimizer in self._optimizers:
+            saved = optimizer.state_dict()
+            tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+            for index, weight in enumerate(map(self._shards.__getitem__, tensors)):
+                for name in by_weight.get(weight.name, ()):
+                    key, value = (
+                        name.rpartition("/")[2],
+                        read(name, weight if shapes[name] == weight.shape else None),
+                    )
+                    entry = value.item() if key.endswith(_NUMBER) else value
+                    saved["state"].setdefault(index, {})[key.removesuffix(_NUMBER)] = entry
+            optimizer.load_state_dict(saved)
+        self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _require_whole(self, rule: str, shards: list[Shard]) -> None:
+        for shard in shards:
+            if shard.shape != tuple(shard.local.shape):
+                raise InputError(
+                    f"{rule} needs whole matrices, but this layout splits {shard.name}; use dp_shard=1 and "
+                    "dp_replicate=-1, or an element-wise optimizer."
+                )
+
+
+def _groups(shards: Sequence[Shard], config: Config, spare_vectors: bool) -> list[dict[str, Any]]:
+    """torch's parameter groups, with names. Only what differs from the optimizer's defaults is set."""
+    groups: dict[tuple[Any, ...], list[tuple[str, Tensor]]] = {}
+    for shard in shards:
+        settings = {"weight_decay": 0.0} if spare_vectors and len(shard.shape) < 2 else {}
+        names = (shard.name, *shard.aliases)
+        for group in config.optimizer.groups:
+            if any(matches(name, group.match) for name in names):
+                settings |= group.model_dump(exclude={"match"}, exclude_none=True)
+                break
+        groups.setdefault(tuple(sorted(settings.items())), []).append((shard.name, shard.local))
+    return [
+        {"params": members, "has_own_lr": "lr" in dict(key), **dict(key)} for key, members in groups.items()
+    ]

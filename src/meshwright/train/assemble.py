@@ -1,0 +1,192 @@
+"""Building this rank's part of the model, in the one order that works, and filling it."""
+
+import shutil
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from meshwright.config import Config
+from meshwright.config.patterns import check_matched, matches
+from meshwright.errors import InputError
+from meshwright.models import lora
+from meshwright.models.provider import ModelProvider, Stage
+from meshwright.parallel.blocks import compile_block, recompute
+from meshwright.parallel.data import shard_stage
+from meshwright.parallel.weights import Weights
+from meshwright.runtime.device import is_accelerator
+from meshwright.runtime.session import Runtime
+from meshwright.runtime.shards import Shard
+from meshwright.train.resolve import Resolved
+from meshwright.weights.mappers import list_names
+
+# On CPU, compiling takes about a minute and saves about a tenth of a step.
+_FLOPS_THAT_REPAY_COMPILING = 2e14
+
+
+@dataclass(frozen=True)
+class Model:
+    provider: ModelProvider
+    stages: dict[int, nn.Module]
+    """This rank's stages, by their index in the pipeline."""
+    weights: Weights
+    shapes: dict[str, tuple[int, ...]]
+    """Every parameter of the whole model."""
+    trained: set[str]
+    flops_per_token: float
+    compiled: bool
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [*self.weights.parameters, *self.weights.buffers]
+
+
+def whole_model(config: Config, provider: ModelProvider, runtime: Runtime) -> nn.Module:
+    """The unsplit model on the meta device, with the job's name patterns checked against it."""
+    with torch.device("meta"):
+        whole = provider.build(Stage(), runtime)
+    if config.lora is not None:
+        lora.check_patterns(config.lora, whole)
+    _adapt(whole, config)
+    weights = dict(whole.named_parameters(remove_duplicate=False))
+    trained = [name for name, weight in weights.items() if weight.requires_grad]
+    check_matched("model.freeze", config.model.freeze, weights)
+    check_matched("optimizer.groups", [group.match for group in config.optimizer.groups], trained)
+    if not trained:
+        raise InputError("Every weight of the model is frozen; there is nothing to train.")
+    return whole
+
+
+def build_model(resolved: Resolved, runtime: Runtime) -> Model:
+    """A collective call. The tensors have storage, and no values yet."""
+    config, provider, layout = resolved.config, resolved.provider, runtime.layout
+    whole = whole_model(config, provider, runtime)
+    flops = provider.flops_per_token(config.data.seq_len) or 6 * sum(p.numel() for p in whole.parameters())
+    flops *= 2 / 3 if config.lora else 1  # Frozen weights need no gradient.
+    compiled = _compiles(config, runtime, flops * resolved.total_samples * config.data.seq_len)
+    stages = {}
+    for index in range(layout.stage_count):
+        if layout.rank_of_stage(index) == runtime.mesh.pp.rank:
+            with runtime.together():
+                stages[index] = _build_stage(Stage(index, layout.stage_count), resolved, runtime, compiled)
+    weights = Weights(list(stages.values()), runtime, config.optimizer.fp32_main_params)
+    shapes = {name: tuple(weight.shape) for name, weight in whole.named_parameters()}
+    trained = {name for name, weight in whole.named_parameters() if weight.requires_grad}
+    _check_stages(shapes, weights, runtime)
+    return Model(provider, stages, weights, shapes, trained, flops, compiled)
+
+
+def _build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: bool) -> nn.Module:
+    config, provider = resolved.config, resolved.provider
+    with torch.device("meta"):
+        module = provider.build(stage, runtime)
+        _adapt(module, config)
+        provider.parallelize(module, runtime)
+    blocks = provider.blocks(module)
+    if not blocks and stage.count == 1 and (config.train.recompute != "none" or config.train.compile is True):
+        raise InputError("train.recompute and train.compile work on repeated blocks, and the model has none.")
+    for block in blocks:
+        recompute(block, config.train.recompute)
+        if compiled:
+            compile_block(block)
+    _set_dtypes(module, config.optimizer.fp32_main_params, runtime.dtype)
+    shard_stage(module, blocks, runtime)
+    _allocate(module, runtime)
+    return module
+
+
+def _adapt(module: nn.Module, config: Config) -> None:
+    if config.lora is not None:
+        lora.add_adapters(module, config.lora)
+    for name, weight in module.named_parameters(remove_duplicate=False):
+        if any(matches(name, pattern) for pattern in config.model.freeze):
+            weight.requires_grad_(False)
+
+
+def _set_dtypes(module: nn.Module, masters: bool, dtype: torch.dtype) -> None:
+    for weight in module.parameters():
+        if weight.is_floating_point():
+            weight.data = weight.data.to(torch.float32 if masters and weight.requires_grad else dtype)
+
+
+def _allocate(module: nn.Module, runtime: Runtime) -> None:
+    """`to_empty`, which by itself would untie weights that FSDP does not hold."""
+    slots = [
+        (owner, name, tensor)
+        for owner in module.modules()
+        for name, tensor in (
+            *owner.named_parameters(recurse=False, remove_duplicate=False),
+            *owner.named_buffers(recurse=False, remove_duplicate=False),
+        )
+        if not isinstance(tensor, DTensor)
+    ]
+    for _, _, tensor in slots:  # FSDP casts its shards as it gathers them. These are stored as computed.
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+            tensor.data = tensor.data.to(runtime.dtype)
+    module.to_empty(device=runtime.device)
+    first: dict[torch.Tensor, torch.Tensor] = {}
+    for owner, name, tensor in slots:
+        setattr(owner, name, first.setdefault(tensor, getattr(owner, name)))
+
+
+def _compiles(config: Config, runtime: Runtime, run_flops: float) -> bool:
+    if config.train.compile != "auto":
+        return config.train.compile
+    if is_accelerator(runtime.device):
+        return True
+    has_compiler = min(runtime.all_gather_objects(bool(shutil.which("g++") or shutil.which("clang++"))))
+    return has_compiler and config.code.model is None and run_flops >= _FLOPS_THAT_REPAY_COMPILING
+
+
+def _check_stages(shapes: dict[str, tuple[int, ...]], weights: Weights, runtime: Runtime) -> None:
+    """The stages together must be the unsplit model, or checkpoints would depend on the layout."""
+    held = runtime.all_gather_objects({shard.name: shard.shape for shard in weights.parameters}, "pp")
+    found = {entry for stage in held for entry in stage.items()}
+    if odd := {name for name, _ in found ^ set(shapes.items())}:
+        raise InputError(
+            f"The split model differs from the whole one in {list_names(odd)}. Stages must keep the whole "
+            "model's names, a tied weight under its first one, and be cut only by the split helpers."
+        )
+
+
+def fill_model(
+    model: Model, seed: int, runtime: Runtime, have: Collection[str] = (), live_adapters: bool = False
+) -> None:
+    """Load or draw every tensor but those that we `have`. With `live_adapters` no adapter starts at zero."""
+    missing = [shard for shard in model.shards if shard.name not in have]
+    with runtime.together():
+        for shard in missing:
+            shard.local.fill_(_unset(shard))
+        wanted = [shard for shard in missing if not lora.is_adapter(shard.name)]
+        loaded = model.provider.load(wanted, runtime) if wanted else ()
+        for shard in missing:
+            if lora.is_adapter(shard.name):
+                lora.initialize_adapter(shard, seed, live_adapters)
+            elif shard.name not in loaded:
+                model.provider.initialize(shard, seed)
+        _check_filled(missing, model.provider)
+    model.weights.publish()
+
+
+def _unset(shard: Shard) -> float:
+    """A value that no initialisation gives. Booleans have none."""
+    if shard.local.is_floating_point() or shard.local.is_complex():
+        return torch.nan
+    return 0 if shard.local.dtype == torch.bool else torch.iinfo(shard.local.dtype).max - 2
+
+
+def _check_filled(shards: Sequence[Shard], provider: ModelProvider) -> None:
+    def is_unset(shard: Shard) -> bool:
+        if not shard.local.numel() or shard.local.dtype == torch.bool:
+            return False
+        if shard.local.is_floating_point() or shard.local.is_complex():
+            return bool(shard.local.isnan().any())
+        return bool((shard.local == _unset(shard)).all())
+
+    if unset := [shard.name for shard in shards if is_unset(shard)]:
+        raise InputError(
+            f"{provider.describe()} left {list_names(unset)} uninitialised or NaN after the meta device; "
+            "load or initialize must fill every parameter and buffer."
+        )

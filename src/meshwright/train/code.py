@@ -1,0 +1,65 @@
+"""The user's own objects, given to the trainer or named in the job's `[code]` section."""
+
+import importlib
+import inspect
+import operator
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from meshwright.config import Config
+from meshwright.errors import InputError
+from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
+from meshwright.runtime.seeds import seed_host
+
+
+@dataclass(frozen=True)
+class Code:
+    """None stands for the built-in one."""
+
+    model: Any = None
+    task: Any = None
+    data: Any = None
+    optimizer: OptimizerFactory | None = None
+    schedule: ScheduleFactory | None = None
+    callbacks: Sequence[Any] = ()
+
+
+def load_code(config: Config, given: Code, only: Sequence[str] | None = None) -> Code:
+    """Add the objects that the job names to those that were `given`, and build each from its factory."""
+    values: dict[str, Any] = {}
+    for key in only or [field.name for field in fields(Code)]:
+        named, value = getattr(config.code, key), getattr(given, key)
+        if isinstance(named, list):
+            values[key] = [*value, *(_built(_find(config, key, name), config) for name in named)]
+            continue
+        if named is not None and value is not None:
+            raise InputError(
+                f"code.{key}={named!r} and the trainer's argument {key} are both given; give one."
+            )
+        value = value if named is None else _find(config, key, named)
+        values[key] = value if key in ("optimizer", "schedule") else _built(value, config)
+    return replace(given, **values)
+
+
+def _find(config: Config, key: str, reference: str) -> Any:
+    module_name, _, name = reference.partition(":")
+    if config.code.path not in sys.path:
+        sys.path.insert(0, config.code.path)
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise InputError(f"code.{key}={reference!r}: {error}; code.path is {config.code.path}.") from None
+    try:
+        return operator.attrgetter(name)(module)
+    except AttributeError:
+        raise InputError(f"code.{key}={reference!r}: {module.__file__} has no {name!r}.") from None
+
+
+def _built(value: Any, config: Config) -> Any:
+    if not (inspect.isclass(value) or inspect.isfunction(value)):
+        return value
+    seed_host(config.train.seed, "code")  # Random weights or data come out alike in every process.
+    return value(config=config) if "config" in inspect.signature(value).parameters else value()

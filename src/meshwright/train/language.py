@@ -1,0 +1,48 @@
+"""The built-in task: predict the next token."""
+
+from typing import Any
+
+import torch
+
+from meshwright.data.rows import IGNORE
+from meshwright.errors import InputError
+from meshwright.runtime.device import upload
+from meshwright.train.task import Context, Loss, Task
+
+_KEYS = ("input_ids", "position_ids", "attention_mask", "targets")
+
+
+class LanguageTask(Task):
+    """Takes batches with `input_ids`, and optionally `position_ids`, `attention_mask`, and either `targets`
+    (what each position must predict) or Transformers' `labels`. The weight is the supervised tokens."""
+
+    def inputs(self, batch: Any, context: Context) -> dict[str, Any]:
+        # Arrays stay on the host, where the model works out which tokens to compute; FSDP would move tensors.
+        if not isinstance(context.host, dict) or "input_ids" not in context.host:
+            raise InputError("The built-in task needs samples that are dicts with input_ids; or give a task.")
+        inputs = {key: context.host[key].numpy().copy() for key in _KEYS if key in context.host}
+        mask = inputs.setdefault("attention_mask", inputs["input_ids"] * 0 + 1)
+        mask[context.real_rows :] = 0
+        if "targets" not in inputs:
+            labels = context.host.get("labels", context.host["input_ids"]).numpy()
+            ignored = mask == 0
+            if "position_ids" in inputs:
+                ignored = ignored | (inputs["position_ids"] == 0)
+            inputs["targets"] = targets = labels * 0 + IGNORE
+            targets[:, :-1] = labels[:, 1:]
+            targets[:, :-1][ignored[:, 1:]] = IGNORE
+        inputs["targets"][mask == 0] = IGNORE
+        context.scratch["supervised"] = (inputs["targets"] != IGNORE).sum(1)
+        return inputs | {"output": "logprobs"} if context.mode == "predict" else inputs
+
+    def loss(self, outputs: Any, batch: Any, context: Context) -> Loss:
+        supervised = context.scratch["supervised"]
+        weight = int(supervised.sum())
+        aux = outputs.get("aux_loss")
+        if aux is not None:
+            aux = aux @ upload(torch.from_numpy(supervised), aux.device).float() / max(weight, 1)
+        return Loss(outputs["loss_sum"] / max(weight, 1), weight, aux)
+
+    def predict(self, outputs: Any, batch: Any, context: Context) -> Any:
+        """Each position's log-probability of its target."""
+        return outputs["logprobs"]

@@ -1,0 +1,98 @@
+"""The training loop."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from meshwright.errors import RunError
+from meshwright.train.guards import Guard
+from meshwright.train.job import Job
+from meshwright.train.reporting import Reporter
+from meshwright.train.saving import Saver
+from meshwright.train.state import capture
+
+logger = logging.getLogger(__name__)
+Status = Literal["finished", "stopped", "preempted"]
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Status
+    """`stopped` by `train.stop_at` or a callback, or `preempted` by a signal; either way, it is saved."""
+    step: int
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """The last step's line. Empty if this call took no step."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    job: Job
+    saver: Saver
+    guard: Guard
+    reporter: Reporter
+    saves_frozen: bool
+    notify: Callable[..., bool]
+    """Calls a method of the callbacks, and returns whether any rank's have asked to stop."""
+
+    def run(self, last_step: int) -> Result:
+        job, saver, guard = self.job, self.saver, self.guard
+        batches, record = job.batches(last_step), dict[str, Any]()
+        preempted, stopped = False, self.notify("on_start")
+        while job.progress.step < last_step and not (preempted or stopped):
+            step = job.progress.step + 1
+            with self._phase(step, "data"):
+                batch = next(batches)
+            with self._phase(step, "forward and backward"):
+                totals = job.compute_gradients(batch, lambda: (guard.stop_requested, saver.time_is_up()))
+            with self._phase(step, "optimizer"):
+                record = job.update(batch, totals)
+            preempted, by_time = totals.flags
+            if self._evaluates(step):
+                with self._phase(step, "evaluation"):
+                    evaluated = job.evaluate(lambda step=step: guard.phase(step, "evaluation"))  # type: ignore[misc]
+                record |= evaluated
+                self.notify("on_evaluation", evaluated)
+            record = self.reporter.write(record)
+            guard.check_step(step, totals.is_finite)
+            stopped = self.notify("on_step", record)
+            with self._phase(step, "checkpoint"):
+                saver.poll()
+                is_due = (
+                    saver.due(step, eval_loss=record.get("eval/loss"), by_time=by_time) and totals.is_finite
+                )
+                if is_due or preempted or stopped or step == last_step:
+                    stopped |= self._save(step, record.get("eval/loss"), totals.is_finite)
+        saver.wait()
+        job.runtime.barrier()
+        is_done = job.progress.step >= job.resolved.total_steps
+        return Result(
+            "finished" if is_done else "preempted" if preempted else "stopped", job.progress.step, record
+        )
+
+    @contextmanager
+    def _phase(self, step: int, name: str) -> Iterator[None]:
+        self.guard.phase(step, name)
+        with self.reporter.timing(name.replace(" and ", "_")):
+            yield
+
+    def _evaluates(self, step: int) -> bool:
+        every, resolved = self.job.config.train.eval_every, self.job.resolved
+        return bool(resolved.datasets.eval) and (
+            step == resolved.total_steps or (every > 0 and step % every == 0)
+        )
+
+    def _save(self, step: int, eval_loss: float | None, trusted: bool) -> bool:
+        """After a skipped step the weights are not `trusted`: they may be the cause."""
+        if not trusted:
+            is_sound = all(
+                bool(torch.isfinite(shard.local).all()) for shard in self.job.model.weights.parameters
+            )
+            if not self.job.runtime.all_reduce(is_sound, "min"):
+                raise RunError(f"The weights are not finite after step {step}, so they were not saved.")
+        self.reporter.sync()
+        self.saver.save(step, *capture(self.job, self.saves_frozen), eval_loss=eval_loss)
+        return self.notify("on_checkpoint", step)

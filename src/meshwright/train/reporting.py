@@ -1,0 +1,132 @@
+"""What a run tells about itself: the opening of the log, and each step's line with its speed."""
+
+import logging
+import math
+import socket
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from meshwright.config import dump_config
+from meshwright.errors import RunError
+from meshwright.observe.console import StepDisplay
+from meshwright.observe.history import History
+from meshwright.runtime.device import peak_flops, peak_memory
+from meshwright.train.job import Job, merged
+
+logger = logging.getLogger(__name__)
+
+
+def log_opening(job: Job) -> None:
+    runtime, model, config = job.runtime, job.model, job.config
+    hosts = Counter(runtime.all_gather_objects(socket.gethostname()))
+    places = ", ".join(f"{host} ({ranks})" for host, ranks in list(hosts.items())[:8]) + ", ..." * (
+        len(hosts) > 8
+    )
+    sizes = {name: math.prod(shape) for name, shape in model.shapes.items()}
+    total, trained = sum(sizes.values()), sum(sizes[name] for name in model.trained)
+    origin = config.model.source and f" from {config.model.source}" + f"@{config.model.revision}" * bool(
+        config.model.revision
+    )
+    size, corpus = config.train.global_batch_size, job.resolved.datasets.corpus
+    step = f"{size} sequences"
+    if corpus is not None:
+        shares = [(size * w / len(s), s.stats) for s, w in zip(corpus.train, corpus.weights, strict=True)]
+        documents, tokens = (
+            sum(n * getattr(stats, key) for n, stats in shares) for key in ("documents", "tokens")
+        )
+        step += f" of {config.data.seq_len}: {documents:.3g} documents and {tokens:,.0f} tokens on average"
+    lines = {
+        "job": f"{config.run.dir}, {job.resolved.total_steps:,} steps",
+        "model": f"{model.provider.describe()}{origin or ''}: {total:,} parameters"
+        + f", {trained:,} trained" * (trained < total),
+        "hosts": f"{runtime.world_size} × {runtime.device.type} on {places}",
+        "layout": f"{runtime.layout.describe()}; {str(runtime.dtype).removeprefix('torch.')}"
+        + ", compiled" * model.compiled,
+        "a step": f"{step}; {job.plan.count} × {job.plan.rows} on each rank",
+    }
+    for name, text in lines.items():
+        logger.info("%-7s %s", name, text)
+    for sequences in (*corpus.train, *corpus.eval.values()) if corpus else ():
+        stats = sequences.stats
+        logger.info(
+            "%-7s %s: %s documents, %s tokens",
+            "data",
+            sequences.name,
+            f"{stats.documents:,}",
+            f"{stats.tokens:,}",
+        )
+        if stats.truncated or stats.dropped:
+            logger.warning(
+                "%s: %d rows are truncated and %d dropped.", sequences.name, stats.truncated, stats.dropped
+            )
+
+
+class Reporter:
+    """Times a step's phases and writes its line. Only the main rank writes, but every rank may call."""
+
+    def __init__(self, job: Job, last_step: int) -> None:
+        self._job, self._last_step, self._dir = job, last_step, Path(job.config.run.dir)
+        self._history: History | None = None
+        self._display: StepDisplay | None = None
+        self._resources = ExitStack()
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    def __enter__(self) -> Self:
+        job, runtime = self._job, self._job.runtime
+        self._peak = runtime.all_reduce(peak_flops(runtime.device, runtime.dtype), "sum")
+        with runtime.together(), self._writing():
+            if runtime.is_main_process:
+                scratch = self._dir / ".config.toml"
+                scratch.write_text(dump_config(job.config), encoding="utf-8")
+                scratch.replace(self._dir / "config.toml")
+                self._history = History(self._dir, job.progress.step)
+                self._resources.callback(self._history.close)
+                self._display = StepDisplay(job.progress.step, self._last_step)
+                self._resources.callback(self._display.close)
+        self._tokens, self._clock = job.progress.tokens, time.perf_counter()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._seconds[phase] += time.perf_counter() - start
+
+    def write(self, record: dict[str, Any]) -> dict[str, Any]:
+        """Add the speed since the last line, which leaves out only evaluation, and return the whole line."""
+        now, tokens = time.perf_counter(), record["tokens"] - self._tokens
+        seconds = now - self._clock - self._seconds.get("evaluation", 0)
+        speed = {
+            "tokens_per_s": tokens / seconds,
+            "mfu": tokens / seconds * self._job.model.flops_per_token / self._peak,
+            "memory_bytes": peak_memory(self._job.runtime.device),
+            "time/step": seconds,
+            **{f"time/{phase}": round(spent, 6) for phase, spent in self._seconds.items()},
+        }
+        self._tokens, self._clock, self._seconds = record["tokens"], now, defaultdict(float, checkpoint=0.0)
+        record = merged(speed, record)
+        record = {key: record[key] for key in ("step", "loss")} | record
+        if self._history is not None and self._display is not None:
+            with self._writing():
+                self._history.append(record)
+            self._display.show(record)
+        return record
+
+    def sync(self) -> None:
+        if self._history is not None:
+            with self._writing():
+                self._history.sync()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"Cannot write in {self._dir}: {error.strerror}.") from None

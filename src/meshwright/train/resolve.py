@@ -1,0 +1,242 @@
+"""From a job as written to one that can run: the model chosen, the data prepared, every default concrete.
+
+None of this needs ranks, so a launcher does it first and refuses a bad job before any rank starts.
+"""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from meshwright.checkpoint.store import Checkpoint, find_checkpoint
+from meshwright.config import Config, load_config
+from meshwright.config.architecture import Unsupported, check_keys, known_keys
+from meshwright.config.explain import validate
+from meshwright.config.section import Section
+from meshwright.data.corpus import Corpus, open_corpus
+from meshwright.data.datasets import Datasets, from_corpus, from_user
+from meshwright.data.tokenizer import Tokenizer, load_tokenizer
+from meshwright.errors import InputError
+from meshwright.models.decoder.provider import DecoderProvider
+from meshwright.models.plain import ModuleProvider
+from meshwright.models.provider import ModelProvider
+from meshwright.train.code import Code, load_code
+from meshwright.weights.source import Source, open_source
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Resolved:
+    config: Config
+    """With absolute paths and the source's revision pinned. The layout is as the user gave it."""
+    provider: ModelProvider
+    tokenizer: Tokenizer | None
+    code: Code
+    datasets: Datasets
+    total_steps: int = 0
+    total_samples: int = 0
+
+
+def resolve(
+    config: Config, world_size: int, code: Code | None = None, progress: bool = False, fetch: bool = True
+) -> Resolved:
+    """Without `fetch`, a Hub model's weights are not downloaded yet."""
+    layout = config.distributed.resolve(world_size)
+    config = _absolute(config)
+    code = load_code(config, code or Code())
+    _refuse_unused(config, code)
+    config, source = pin_source(config)
+    # A first look with a stand-in vocabulary refuses a bad model or layout before a corpus is tokenized.
+    provider = _provider(config, code, source, None, vocab_size=2**20, announce=False)
+    provider.check(layout)
+    if config.data.pack and code.data is None and not getattr(provider, "keeps_documents_apart", True):
+        logger.warning(
+            "%s lets packed documents attend to each other, so packing is off.", provider.describe()
+        )
+        config = config.replace(data={"pack": False})
+
+    if code.data is None:
+        config, tokenizer, corpus = open_data(config, source, progress)
+        datasets, needed = from_corpus(corpus), corpus.max_token_id + 1
+    else:
+        tokenizer, datasets, needed = _tokenizer(config, source), from_user(code.data), 0
+    if code.model is None:
+        if source is None and "vocab_size" not in config.model.config:
+            if not (size := max(tokenizer.vocab_size if tokenizer else 0, needed)):
+                raise InputError("model.config.vocab_size is required with your own data and no tokenizer.")
+            config = config.replace(model={"config": {**config.model.config, "vocab_size": size}})
+        provider = _provider(config, code, source, tokenizer)
+        provider.check(layout)
+        _check_fit(config, provider, needed)
+    if source is not None and fetch:
+        source.fetch()
+    return Resolved(config, provider, tokenizer, code, datasets, *_length(config, datasets))
+
+
+def reopen(path: str | Path, checkpoint: Checkpoint | None = None) -> Resolved:
+    """The model and tokenizer of a stored run, without its data. `path` is its folder or a checkpoint."""
+    checkpoint = checkpoint or find_checkpoint(path)
+    config = stored_config(checkpoint)
+    code = load_code(config, Code(), only=["model"])
+    if checkpoint.state.get("own_model") and code.model is None:
+        raise InputError(f"The model of {path} was given to the Trainer in Python; name it as code.model.")
+    config, source = pin_source(config)
+    tokenizer = _tokenizer(config, source)
+    return Resolved(config, _provider(config, code, source, tokenizer), tokenizer, code, from_user(None))
+
+
+def stored_config(checkpoint: Checkpoint) -> Config:
+    """The job that wrote a checkpoint. Code is named only by the run's `config.toml`, never by a checkpoint."""
+    if not isinstance(values := checkpoint.state.get("config"), dict):
+        raise InputError(f"{checkpoint.folder} was not written by the trainer: it records no job.")
+    job_file = checkpoint.folder.absolute().parent.parent / "config.toml"
+    code = load_config(job_file).code.model_dump() if job_file.is_file() else {}
+    return validate({**values, "code": code})
+
+
+def open_data(
+    config: Config, source: Source | None, progress: bool
+) -> tuple[Config, Tokenizer | None, Corpus]:
+    if config.data.train is None and config.data.eval is None:
+        raise InputError("data.train is required: a file, glob or folder to train on.")
+    tokenizer = _tokenizer(config, source)
+    try:
+        return config, tokenizer, open_corpus(config.data, tokenizer, progress=progress)
+    except InputError:
+        if tokenizer is not None or source is not None:
+            raise
+    # Not rows of ids, then. Any other fault in the files is raised again.
+    return open_data(config.replace(data={"tokenizer": "bytes"}), source, progress)
+
+
+def _absolute(config: Config) -> Config:
+    def of(path: str | None) -> str | None:
+        return path and str(Path(path).expanduser().absolute())
+
+    return config.model_copy(update={"data": config.data.absolute()}).replace(
+        run={"dir": of(config.run.dir)},
+        code={"path": of(config.code.path)},
+        checkpoint={"branch_from": of(config.checkpoint.branch_from)},
+        export={"dir": of(config.export.dir)},
+    )
+
+
+def _refuse_unused(config: Config, code: Code) -> None:
+    """A section that the user's own object replaces may not be set as well."""
+    replaced: dict[str, tuple[Section, set[str]]] = {
+        "model": (config.model, {"freeze", "save_frozen"}),
+        "data": (config.data, {"tokenizer", "shuffle", "seq_len"}),
+        "optimizer": (config.optimizer, {"groups"}),
+        "schedule": (config.schedule, set()),
+    }
+    for name, (section, still_used) in replaced.items():
+        for key in section.model_dump(exclude_defaults=True, exclude=still_used):
+            if getattr(code, name) is not None:
+                raise InputError(f"{name}.{key} would have no effect with your own {name}; leave it out.")
+
+
+def pin_source(config: Config) -> tuple[Config, Source | None]:
+    """Keep to the commit that the run began with, wherever the Hub's branch has moved since."""
+    name, revision = config.model.source, config.model.revision
+    if name is None:
+        if revision is not None:
+            raise InputError(f"model.revision={revision!r} needs model.source.")
+        return config, None
+    earlier = Path(config.run.dir, "config.toml")
+    if revision is None and earlier.is_file() and (model := load_config(earlier).model).source == name:
+        revision = model.revision
+    source = open_source(name, revision)
+    return config.replace(model={"source": source.name, "revision": source.revision}), source
+
+
+def _tokenizer(config: Config, source: Source | None) -> Tokenizer | None:
+    if config.data.tokenizer is not None:
+        tokenizer = load_tokenizer(config.data.tokenizer)
+    elif source is not None and source.has_tokenizer:
+        tokenizer = load_tokenizer(source.name, source.revision)
+    else:
+        return None
+    return tokenizer.with_chat_template(config.data.chat_template)
+
+
+def _provider(
+    config: Config,
+    code: Code,
+    source: Source | None,
+    tokenizer: Tokenizer | None,
+    vocab_size: int | None = None,
+    announce: bool = True,
+) -> ModelProvider:
+    if isinstance(code.model, nn.Module):
+        return ModuleProvider(code.model)
+    if isinstance(code.model, ModelProvider):
+        return code.model
+    if code.model is not None:
+        raise InputError(f"model must be an nn.Module or a ModelProvider, not a {type(code.model).__name__}.")
+    changes, wanted = config.model.config, config.model.implementation
+    if source is None and not changes:
+        raise InputError("The job has no model: give model.source, or an architecture in [model.config].")
+    keys: dict[str, Any] = merge_config(source.config if source else {"model_type": "llama"}, changes)
+    if source is None and vocab_size:
+        keys.setdefault("vocab_size", vocab_size)
+    if wanted != "transformers":
+        try:
+            provider = DecoderProvider(keys, source, config)
+        except Unsupported as reason:
+            if wanted == "builtin":
+                raise InputError(f"model.implementation='builtin' cannot run this model: {reason}.") from None
+            if announce:
+                logger.info("Using Transformers, since in the built-in decoder %s.", reason)
+        else:
+            check_keys(changes, known_keys(provider.arch.model_type), provider.arch.model_type)
+            return provider
+    from meshwright.models.foreign import TransformersProvider
+
+    return TransformersProvider(keys, source, changes)
+
+
+def merge_config(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A change in one spelling of a setting must win over the source's other spelling."""
+    merged = base | changes
+    if "rope_parameters" in changes:
+        merged["rope_scaling"] = changes.get("rope_scaling")
+    inherited = base.get("rope_parameters") or {}
+    if "rope_theta" in inherited and changes.keys() & {"rope_theta", "rope_scaling", "rope_parameters"}:
+        merged["rope_theta"] = changes.get("rope_theta", inherited["rope_theta"])
+        if "rope_parameters" not in changes:
+            scaling = {} if "rope_scaling" in changes else inherited
+            merged["rope_parameters"] = {**scaling, "rope_theta": merged["rope_theta"]}
+    return merged
+
+
+def _check_fit(config: Config, provider: Any, needed: int) -> None:
+    if needed > provider.vocab_size:
+        raise InputError(
+            f"The data holds the token id {needed - 1}, but the model's vocab_size is {provider.vocab_size}; "
+            "use the model's own tokenizer, or a larger vocab_size."
+        )
+    if (most := getattr(provider, "max_positions", None)) and config.data.seq_len > most:
+        raise InputError(f"data.seq_len={config.data.seq_len} is more than the model's {most} positions.")
+
+
+def _length(config: Config, datasets: Datasets) -> tuple[int, int]:
+    """The run's steps and samples."""
+    train, size = config.train, config.train.global_batch_size
+    if not datasets.sources:
+        return 0, 0
+    if train.steps is not None:
+        return train.steps, train.steps * size
+    if train.tokens is not None:
+        if datasets.corpus is None:
+            raise InputError("train.tokens needs the built-in data; give train.steps or train.epochs.")
+        pairs = zip(datasets.corpus.train, datasets.weights, strict=True)
+        steps = math.ceil(train.tokens / size / sum(w * s.stats.tokens / len(s) for s, w in pairs) - 1e-9)
+        return max(steps, 1), max(steps, 1) * size
+    if datasets.is_stream:
+        raise InputError("An iterable dataset has no length, so the run needs train.steps.")
+    samples = math.ceil((train.epochs or 1) * sum(map(len, datasets.sources)) - 1e-9) or 1
+    return -(-samples // size), samples

@@ -1,0 +1,165 @@
+"""The trainer: a job from its config and the user's objects to a finished run."""
+
+import atexit
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+
+from meshwright.checkpoint.folders import list_checkpoints
+from meshwright.checkpoint.store import find_checkpoint
+from meshwright.config import Config, load_config
+from meshwright.config.explain import validate
+from meshwright.data.datasets import Data, from_user
+from meshwright.errors import InputError
+from meshwright.models.provider import ModelProvider
+from meshwright.observe.console import logging_to
+from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
+from meshwright.runtime.session import Runtime, start_runtime
+from meshwright.train.callbacks import Callback
+from meshwright.train.code import Code
+from meshwright.train.guards import Guard
+from meshwright.train.job import Job
+from meshwright.train.loop import Loop, Result
+from meshwright.train.reporting import Reporter, log_opening
+from meshwright.train.resolve import resolve
+from meshwright.train.saving import Saver, Start
+from meshwright.train.state import identity, restore, saves_frozen
+from meshwright.train.task import Task
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Make one on every rank and call the same methods on all. What is not given comes from the config."""
+
+    def __init__(
+        self,
+        config: Config | dict[str, Any] | str | Path | None = None,
+        *,
+        model: nn.Module | ModelProvider | None = None,
+        task: Task | None = None,
+        data: Any = None,
+        optimizer: OptimizerFactory | None = None,
+        schedule: ScheduleFactory | None = None,
+        callbacks: Sequence[Callback] = (),
+        runtime: Runtime | None = None,
+    ) -> None:
+        """`config` may also be a job file or a dict of sections. `data` is a `Data` or a dataset."""
+        if not isinstance(config, Config):
+            config = validate(config) if isinstance(config, dict) else load_config(config)
+        if runtime is not None and runtime.layout != config.distributed.resolve(runtime.world_size):
+            raise InputError("The runtime was started with another [distributed] section than the job's.")
+        self._owns_runtime = runtime is None
+        self.runtime = runtime or start_runtime(config)
+        self._job: Job | None = None
+        self._stop_requested = False
+        try:
+            with logging_to(None, self.runtime.rank), self.runtime.together():
+                code = Code(model, task, data, optimizer, schedule, callbacks)
+                self._resolved = resolve(config, self.runtime.world_size, code, self.runtime.is_main_process)
+        except InputError:
+            self.close()
+            raise
+        self.config = self._resolved.config
+        if self._owns_runtime and self.runtime.is_distributed:
+            atexit.register(self.close)
+
+    @property
+    def step(self) -> int:
+        """The steps taken so far."""
+        return 0 if self._job is None else self._job.progress.step
+
+    def fit(self) -> Result:
+        """Train to the end, from the run folder's newest checkpoint if it has one."""
+        config, runtime, total = self.config, self.runtime, self._resolved.total_steps
+        if not self._resolved.datasets.sources:
+            raise InputError("There is nothing to train on: give data.train.")
+        last_step, self._stop_requested, self._job = min(config.train.stop_at or total, total), False, None
+        with ExitStack() as stack:
+            saver = Saver(config, runtime, total)
+            stack.enter_context(logging_to(None, runtime.rank))
+            guard = stack.enter_context(Guard(config, runtime))
+            stack.enter_context(saver)
+            stack.enter_context(logging_to(Path(config.run.dir), runtime.rank))
+            guard.phase(0, "setup")
+            job = Job(self._resolved, runtime)
+            log_opening(job)
+            start = saver.start(identity(job))
+            restore(job, start)
+            if start is not None:
+                logger.info(
+                    "%s %s.", "Resuming from" if start.resumed else "Branching from", start.checkpoint.folder
+                )
+            self._job = job
+            with Reporter(job, last_step) as reporter:
+                result = Loop(job, saver, guard, reporter, saves_frozen(job, start), self._notify).run(
+                    last_step
+                )
+            logger.info("%s at step %d of %d.", result.status.capitalize(), result.step, total)
+            self._notify("on_end", result)
+        return result
+
+    def stop(self) -> None:
+        """From a callback, on any rank: save and end `fit` after this step, on all ranks."""
+        self._stop_requested = True
+
+    def evaluate(self) -> dict[str, float]:
+        """The loss and the task's metrics on the held-out data, as `eval/...`."""
+        if not self._resolved.datasets.eval:
+            raise InputError("There is nothing to evaluate on: give data.eval or data.eval_fraction.")
+        return self._ready().evaluate()
+
+    def predict(self, dataset: Any = None) -> list[Any]:
+        """`Task.predict` for each sample, in order, on every rank. By default, of the first held-out set."""
+        sets = self._resolved.datasets.eval if dataset is None else from_user(Data(eval=dataset)).eval
+        if not sets:
+            raise InputError("There is nothing to predict on: give a dataset, or held-out data.")
+        return self._ready().predict(next(iter(sets.values())))
+
+    def load(self, path: str | Path) -> None:
+        """Take the weights of a checkpoint, or of a run's newest, for `evaluate` and `predict`."""
+        with self.runtime.together():
+            checkpoint = find_checkpoint(path)
+        self._build(Start(checkpoint, resumed=True, optimizer=False))
+
+    def _ready(self) -> Job:
+        """Before `fit`, the weights are those of the run's newest checkpoint, or else the initial ones."""
+        if self._job is None:
+            if list_checkpoints(Path(self.config.run.dir)):
+                self.load(self.config.run.dir)
+            elif branch := self.config.checkpoint.branch_from:
+                self._build(Start(find_checkpoint(branch), resumed=False, optimizer=False))
+            else:
+                self._build(None)
+        assert self._job is not None
+        return self._job
+
+    def _build(self, start: Start | None) -> None:
+        self._job = None
+        job = Job(self._resolved, self.runtime)
+        restore(job, start)
+        self._job = job
+
+    def _notify(self, event: str, *args: Any) -> bool:
+        callbacks = self._resolved.code.callbacks
+        for callback in callbacks:
+            getattr(callback, event)(self, *args)
+        return bool(callbacks) and bool(self.runtime.all_reduce(self._stop_requested, "max"))
+
+    def close(self) -> None:
+        """Release the model, and the runtime if this trainer started it."""
+        self._job = None
+        atexit.unregister(self.close)
+        if self._owns_runtime:
+            self._owns_runtime = False
+            self.runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
