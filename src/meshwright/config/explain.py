@@ -1,6 +1,7 @@
 """Turning pydantic's findings into messages that name the key and what would work."""
 
 import difflib
+import re
 import typing
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ def validate(values: dict[str, Any]) -> Config:
     lines = [
         f"{key}{'; or '.join(dict.fromkeys(texts))}"
         for key, texts in problems.items()
-        if not any(other.startswith(key.partition("=")[0] + ".") for other in problems)
+        if not any(other.startswith(re.split("[=:]", key)[0] + ".") for other in problems)
     ]
     raise InputError("\n".join(lines[:20]))
 

@@ -145,7 +145,7 @@ class LogConfig(Section):
 
 
 class CodeConfig(Section):
-    """Your own objects, each as `module:name`. A class or function is called, with `config` if it takes it."""
+    """Your objects, as `module:name`. Classes and functions are called, with `config` if they ask."""
 
     model: Reference | None = None
     """An `nn.Module` or a `ModelProvider`."""

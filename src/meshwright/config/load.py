@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -116,7 +117,11 @@ def _read_file(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise InputError(f"{path} nests more than {MAX_DEPTH} levels deep.") from None
     except (ValueError, yaml.YAMLError) as error:
-        raise InputError(f"{path} is not valid {'TOML' if suffix == '.toml' else 'YAML'}: {error}") from None
+        odd = re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d]", text)
+        hint = f" It holds a {unicodedata.name(odd[0]).lower()}, as word processors write." if odd else ""
+        raise InputError(
+            f"{path} is not valid {'TOML' if suffix == '.toml' else 'YAML'}: {error}{hint}"
+        ) from None
     if not isinstance(values, dict) or not values:
         raise InputError(f"{path} holds no sections; a job needs at least [model] and [data].")
     _check_size(values, str(path))

@@ -1,4 +1,4 @@
-"""The global order: which sample comes next is a function of the seed and of how many each source has given."""
+"""The global order: the next sample is a function of the seed and of how many each source has given."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,6 +48,8 @@ def _permute(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     mask = np.uint64((1 << bits) - 1)
     values, pending = places.astype(np.uint64), np.arange(len(places))
     while len(pending):
+        left: np.ndarray
+        right: np.ndarray
         left, right = values[pending] >> bits, values[pending] & mask
         for key in keys:
             mixed = (right ^ key) * np.uint64(0x9E3779B97F4A7C15)

@@ -73,9 +73,10 @@ class StepDisplay:
         seconds = (
             (now - self._first_done) / (step - self._first) if step > self._first else record["time/step"]
         )
+        left = timedelta(seconds=round(seconds * (self._last - step)))
         text = (
             f"loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s  MFU {record['mfu']:.0%}  "
-            f"{record['memory_bytes'] / 1e9:.1f} GB  {timedelta(seconds=round(seconds * (self._last - step)))} left"
+            f"{record['memory_bytes'] / 1e9:.1f} GB  {left} left"
         )
         self._bar.update(self._task, completed=step, description=text)
         is_due = step in (self._first, self._last) or now - self._printed >= _SECONDS_BETWEEN_LINES

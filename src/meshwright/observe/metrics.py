@@ -1,4 +1,4 @@
-"""Metrics that accumulate on the device and are reduced over ranks in two collectives, however many there are."""
+"""Metrics that accumulate on the device. However many there are, two collectives reduce them."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -25,7 +25,7 @@ class Metric:
     _real: Tensor | None = None
 
     def update(self, *values: Any) -> None:
-        """Call this from a task. Tensors with one row for each of the micro-batch's lose their filler rows."""
+        """Call this from a task. A tensor with an entry for each row loses its filler rows."""
         if self._real is None or not self._real.any():
             return
         tensors, rows = [torch.as_tensor(value).detach() for value in values], self._real.nonzero()[:, 0]

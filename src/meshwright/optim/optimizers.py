@@ -111,7 +111,7 @@ class Optimizers:
     def load(
         self, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str, Shard | None], Tensor]
     ) -> None:
-        """Take the state that `shapes` lists. `read` gives an entry's part for a shard, or for None all of it."""
+        """Take the state that `shapes` lists. `read` gives a shard's part of an entry, or for None all."""
         by_weight: dict[str, list[str]] = {}
         for name in shapes:
             by_weight.setdefault(name.rpartition("/")[0], []).append(name)

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from meshwright.parallel.splits import holds_experts
+
 # Costly to run again. `topk` is kept so that backward sees the routing that forward chose.
 _KEPT = ("mm", "addmm", "matmul", "_grouped_mm", "attention", "_varlen_attn", "topk", "convolution")
 
@@ -38,6 +40,11 @@ def _keep_products(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPoli
 def recompute(block: nn.Module, mode: str) -> None:
     """Drop the block's activations after forward: all of them (`full`), or the cheap ones (`selective`)."""
     if mode == "none":
+        return
+    if mode == "selective" and not holds_experts(block) and any(map(holds_experts, block.modules())):
+        # It replays operators by count, and the FSDP unit of the experts runs others the second time.
+        for child in block.children():
+            recompute(child, mode)
         return
     forward, options = block.forward, dict[str, Any](use_reentrant=False)
     if mode == "selective":

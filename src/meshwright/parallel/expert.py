@@ -14,7 +14,7 @@ Experts = Callable[[Tensor, Tensor], Tensor]
 
 
 def run_experts(x: Tensor, choices: Tensor, experts: Experts, total: int, axis: Axis) -> Tensor:
-    """Each chosen expert's output for each token: `[tokens, hidden]` and `[tokens, k]` give `[tokens, k, hidden]`."""
+    """The chosen experts' outputs: [tokens, hidden] and [tokens, k] give [tokens, k, hidden]."""
     flat = choices.flatten()
     counts = flat.new_zeros(total).scatter_add_(0, flat, torch.ones_like(flat))  # `bincount` would sync.
     order, inverse = _sorting(flat)

@@ -44,7 +44,7 @@ class _Stage(pipelining.PipelineStage):
         tensors = _as_tuple(output, self.stage_index)
         if not self.is_last and _shapes(tensors) != self.shapes:
             raise InputError(
-                f"Stage {self.stage_index} returned {_shapes(tensors)} after {self.shapes}; under a pipeline, "
+                f"Stage {self.stage_index} returned {_shapes(tensors)} after {self.shapes}; "
                 "micro-batches of one shape must give activations of one shape."
             )
         return tuple(map(_sendable, tensors))

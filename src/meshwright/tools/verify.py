@@ -32,7 +32,7 @@ SEEDS_TO_TRY = 3
 
 
 def verify(config: Config, nproc: int, steps: int = 3) -> Verdict:
-    """If rounding flips a router's choice in the first step, its gradients prove nothing: try the next seed."""
+    """If a router's choice flips in the first step, its gradients prove nothing: try the next seed."""
     config = prepare(config, nproc)
     for attempt in range(SEEDS_TO_TRY):
         with tempfile.TemporaryDirectory(prefix="meshwright-verify-") as scratch:

@@ -62,4 +62,5 @@ def _built(value: Any, config: Config) -> Any:
     if not (inspect.isclass(value) or inspect.isfunction(value)):
         return value
     seed_host(config.train.seed, "code")  # Random weights or data come out alike in every process.
-    return value(config=config) if "config" in inspect.signature(value).parameters else value()
+    arguments = {"config": config} if "config" in inspect.signature(value).parameters else {}
+    return value(**arguments)

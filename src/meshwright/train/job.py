@@ -159,7 +159,7 @@ class Job:
 
     def evaluate(self, on_batch: Callable[[], None] = lambda: None) -> dict[str, float]:
         """The loss and metrics of each held-out set, with every sample counted once."""
-        values, all_sets = {}, torch.zeros(2, dtype=torch.float64)
+        values, all_sets = dict[str, float](), torch.zeros(2, dtype=torch.float64)
         for name, dataset in self.resolved.datasets.eval.items():
             metrics = MetricSet(self.task.metrics(), self.runtime.device)
             sums = torch.zeros(4, dtype=torch.float64, device=self.runtime.device)

@@ -24,7 +24,7 @@ class LanguageTask(Task):
         mask = inputs.setdefault("attention_mask", inputs["input_ids"] * 0 + 1)
         mask[context.real_rows :] = 0
         if "targets" not in inputs:
-            labels = context.host.get("labels", context.host["input_ids"]).numpy()
+            labels = context.host["labels" if "labels" in context.host else "input_ids"].numpy()
             ignored = mask == 0
             if "position_ids" in inputs:
                 ignored = ignored | (inputs["position_ids"] == 0)

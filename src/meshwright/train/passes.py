@@ -174,8 +174,8 @@ class _Work:
         loss = loss if isinstance(loss, Loss) else Loss(loss)
         total, aux, weight = _weigh(loss, len(micro_batch.places), micro_batch.size, context.saw_real)
         if self._passes.counts:
-            for slot, value in enumerate((total.detach(), aux.detach(), weight, loss.aux is not None)):
-                self.outcome.sums[slot] += value
+            has_aux = torch.full_like(weight, loss.aux is not None)
+            self.outcome.sums += torch.stack([total, aux, weight, has_aux]).detach()
         return total + aux
 
 

@@ -90,7 +90,7 @@ def reopen(path: str | Path, checkpoint: Checkpoint | None = None) -> Resolved:
 
 
 def stored_config(checkpoint: Checkpoint) -> Config:
-    """The job that wrote a checkpoint. Code is named only by the run's `config.toml`, never by a checkpoint."""
+    """The job that wrote a checkpoint. Only the run's `config.toml` can name code, never a checkpoint."""
     if not isinstance(values := checkpoint.state.get("config"), dict):
         raise InputError(f"{checkpoint.folder} was not written by the trainer: it records no job.")
     job_file = checkpoint.folder.absolute().parent.parent / "config.toml"

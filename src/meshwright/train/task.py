@@ -25,7 +25,7 @@ class Loss:
 
 @dataclass(eq=False)
 class Context:
-    """What a task sees of the run: for one micro-batch, or in `before_batch` and `after_batch` for the whole."""
+    """What a task sees of the run, for one micro-batch; in `before_batch` and `after_batch`, for all."""
 
     step: int
     """Counted from 1. During an evaluation, the last step taken."""

@@ -120,7 +120,9 @@ class Decoder(nn.Module):
             return x if aux is None else (x, aux)
 
         output = output or ("logits" if targets is None else "loss_sum")
-        outputs = {output: self._head(tp.enter(self.model.norm(x)), stream, targets, output)}
+        outputs: dict[str, Tensor] = {
+            output: self._head(tp.enter(self.model.norm(x)), stream, targets, output)
+        }
         if aux is not None:
             mean_over_layers = self.arch.aux_loss_coef / len(self.arch.sparse_layers)
             outputs["aux_loss"] = sum_over(aux, self.setting.mesh.sequence) * mean_over_layers

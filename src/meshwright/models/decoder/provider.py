@@ -79,11 +79,10 @@ class DecoderProvider(ModelProvider):
         """[sparse layers, experts]: how many of the last step's tokens chose each."""
         if applied and self._job.model.balancing == "bias":
             direction = (load.sum(1, keepdim=True) - load * self.arch.experts).sign()
-            for decoder, layer in (
-                (decoder, layer) for decoder in decoders for layer in decoder.sparse_layers
-            ):
-                bias = decoder.model.layers[str(layer)].mlp.gate.balancing_bias
-                bias.add_(direction[row[layer]], alpha=self._job.model.balancing_bias_rate)
+            for decoder in decoders:
+                for layer in decoder.sparse_layers:
+                    bias = decoder.model.layers[str(layer)].mlp.gate.balancing_bias
+                    bias.add_(direction[row[layer]], alpha=self._job.model.balancing_bias_rate)
         relative = (load * self.arch.experts / load.sum(1, keepdim=True).clamp(min=1)).cpu()
         return {
             "experts/max_load": relative.max().item(),
