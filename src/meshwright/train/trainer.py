@@ -21,6 +21,7 @@ from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
 from meshwright.runtime.session import Runtime, start_runtime
 from meshwright.train.callbacks import Callback
 from meshwright.train.code import Code
+from meshwright.train.export import check_export, export_run
 from meshwright.train.guards import Guard
 from meshwright.train.job import Job
 from meshwright.train.loop import Loop, Result
@@ -86,6 +87,9 @@ class Trainer:
             stack.enter_context(saver)
             stack.enter_context(logging_to(Path(config.run.dir), runtime.rank))
             guard.phase(0, "setup")
+            if config.export.dir is not None:
+                with runtime.together():
+                    check_export(config, self._resolved.provider)
             job = Job(self._resolved, runtime)
             log_opening(job)
             start = saver.start(identity(job))
@@ -100,6 +104,12 @@ class Trainer:
                     last_step
                 )
             logger.info("%s at step %d of %d.", result.status.capitalize(), result.step, total)
+            if result.status == "finished" and config.export.dir is not None:
+                guard.phase(result.step, "export")
+                options = config.export.model_dump(exclude={"dir"})
+                export_run(
+                    config.run.dir, config.export.dir, runtime=runtime, resolved=self._resolved, **options
+                )
             self._notify("on_end", result)
         return result
 
