@@ -8,6 +8,7 @@ from meshwright.config.checkpoint import CheckpointConfig
 from meshwright.config.data import DataConfig
 from meshwright.config.distributed import DistributedConfig
 from meshwright.config.export import ExportConfig
+from meshwright.config.log import LogConfig
 from meshwright.config.lora import LoraConfig, Pattern
 from meshwright.config.section import Count, Fraction, NonNegative, Number, Positive, Section
 from meshwright.config.slurm import SlurmConfig
@@ -135,13 +136,6 @@ class ScheduleConfig(Section):
         """The last step before the decay."""
         stable = total_steps - max(round(total_steps * self.decay_ratio), 1) if self.name == "wsd" else 0
         return max(stable, self.warmup(total_steps))
-
-
-class LogConfig(Section):
-    """What is logged."""
-
-    every: Positive = 1
-    """Steps over which a task's metrics accumulate. The loss is logged at every step."""
 
 
 class CodeConfig(Section):
