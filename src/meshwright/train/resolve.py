@@ -16,6 +16,7 @@ from meshwright.config import Config, load_config
 from meshwright.config.architecture import Unsupported, check_keys, known_keys
 from meshwright.config.explain import validate
 from meshwright.config.section import Section
+from meshwright.config.spellings import merge_config
 from meshwright.data.corpus import Corpus, open_corpus
 from meshwright.data.datasets import Datasets, from_corpus, from_user
 from meshwright.data.tokenizer import Tokenizer, load_tokenizer
@@ -194,23 +195,13 @@ def _provider(
         else:
             check_keys(changes, known_keys(provider.arch.model_type), provider.arch.model_type)
             return provider
+    if config.model.balancing == "bias":
+        raise InputError(
+            "model.balancing='bias' needs the built-in decoder; this model runs in Transformers."
+        )
     from meshwright.models.foreign import TransformersProvider
 
     return TransformersProvider(keys, source, changes)
-
-
-def merge_config(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A change in one spelling of a setting must win over the source's other spelling."""
-    merged = base | changes
-    if "rope_parameters" in changes:
-        merged["rope_scaling"] = changes.get("rope_scaling")
-    inherited = base.get("rope_parameters") or {}
-    if "rope_theta" in inherited and changes.keys() & {"rope_theta", "rope_scaling", "rope_parameters"}:
-        merged["rope_theta"] = changes.get("rope_theta", inherited["rope_theta"])
-        if "rope_parameters" not in changes:
-            scaling = {} if "rope_scaling" in changes else inherited
-            merged["rope_parameters"] = {**scaling, "rope_theta": merged["rope_theta"]}
-    return merged
 
 
 def _check_fit(config: Config, provider: Any, needed: int) -> None:
