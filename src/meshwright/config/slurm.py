@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from meshwright.config.section import Count, Positive, Section
 
@@ -47,7 +47,7 @@ class SlurmConfig(Section):
     """Cores that a node's ranks share. Default: the cluster's own."""
     time: str | None = None
     """The limit of each turn in the queue: minutes, `"HH:MM:SS"` or `"D-HH:MM:SS"`."""
-    margin_sec: Positive = 180
+    margin_sec: Annotated[Positive, Field(le=65535)] = 180
     """How long before the time limit a job saves and stops. Holds for any job under Slurm."""
     max_requeues: Count = 10
     """How often a job that was stopped and saved goes back into the queue."""

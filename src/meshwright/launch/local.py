@@ -1,41 +1,26 @@
-"""Starting ranks on this machine through torch elastic."""
+"""Calling a function on several ranks of this machine."""
 
-import multiprocessing
-import uuid
 from collections.abc import Callable
 from typing import Any
 
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from meshwright.errors import InputError
+from meshwright.launch.agent import Agent
+from meshwright.launch.nodes import one_node
 
-from meshwright.errors import InputError, RunError
-
-_PRELOAD = ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"]
+MAX_NPROC = 1024
 
 
 def launch(function: Callable[..., Any], nproc: int, *args: Any, device: str = "cpu") -> list[Any]:
-    """Call `function(*args)` on `nproc` new ranks, and return what each returned, in rank order."""
-    multiprocessing.set_forkserver_preload(_PRELOAD)
-    config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=nproc,
-        run_id=uuid.uuid4().hex,
-        rdzv_backend="c10d",
-        rdzv_endpoint="localhost:0",
-        local_addr="127.0.0.1",
-        max_restarts=0,
-        start_method="forkserver" if device == "cpu" else "spawn",
-    )
-    by_rank = elastic_launch(config, _call)(function, args)
-    results = [by_rank[rank] for rank in range(nproc)]
-    for result in results:
-        if isinstance(result, InputError | RunError):
-            raise result
-    return results
+    """Call `function(*args)` on `nproc` new ranks, and return what each returned, in rank order.
+
+    The function, its arguments and its results must be picklable. The first `InputError` or `RunError`
+    of a rank is raised here; any other failure becomes a `RunError` with that rank's traceback.
+    """
+    check_nproc(nproc)
+    with one_node() as nodes:
+        return Agent(function, args, nproc, nodes, fork=device == "cpu").results()
 
 
-def _call(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    try:
-        return function(*args)
-    except (InputError, RunError) as error:
-        return error
+def check_nproc(nproc: int) -> None:
+    if not 1 <= nproc <= MAX_NPROC:
+        raise InputError(f"--nproc {nproc} must be from 1 to {MAX_NPROC}.")

@@ -41,7 +41,9 @@ class Failure:
 
     @property
     def error(self) -> InputError | RunError:
-        return {"input": InputError, "run": RunError, "peer": PeerLost}[self.kind](self.message)
+        if self.kind == "input":
+            return InputError(self.message)
+        return PeerLost(self.message) if self.kind == "peer" else RunError(self.message)
 
     def tell_launcher(self) -> bool:
         """Write torch elastic's error file, which torchrun reads too. False if that is not possible."""

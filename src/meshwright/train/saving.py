@@ -119,7 +119,7 @@ class Saver:
             self._kept, self._best_loss = {key: why for key, why in others.items() if why}, eval_loss
         if reasons:
             self._kept[str(step)] = reasons
-        run = {"identity": self._identity, "kept": self._kept, "best_loss": self._best_loss}
+        run: dict[str, Any] = {"identity": self._identity, "kept": self._kept, "best_loss": self._best_loss}
         run |= {"eval_loss": eval_loss, "layout": self._runtime.layout.describe(), "time": time.time()}
         state = json.loads(json.dumps({**state, "step": step}))
         last = step == self._total_steps  # Nothing is left to overlap with, so spare the memory.

@@ -1,0 +1,136 @@
+"""A rank as a process: how it starts, what it hands back, and why it cannot outlive its launcher."""
+
+import contextlib
+import fcntl
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+from dataclasses import dataclass
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from meshwright.train.failures import STOP_SIGNALS, Failure
+
+_PRELOAD = [
+    *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"),
+    *("meshwright.runtime.session", __name__),
+]
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    process: BaseProcess
+    lifeline: Connection
+    """The rank is killed when this closes."""
+    result_file: Path
+    error_file: Path
+
+    def result(self) -> Any:
+        return pickle.loads(self.result_file.read_bytes())
+
+    def failure(self) -> Failure | None:
+        """None while the rank runs, and after it has returned."""
+        if (status := self.process.exitcode) is None or (status == 0 and self.result_file.exists()):
+            return None
+        if told := Failure.told(self.error_file):
+            return told
+        how = f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
+        if status == -signal.SIGKILL:
+            how += ". If nobody sent that, the host ran out of memory: try a lower train.micro_batch_size"
+        return Failure("run", f"Rank {self.number} {how}.", time=0)  # Before what it caused in the others.
+
+    def send(self, number: int) -> None:
+        if self.process.pid and self.process.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
+
+    def kill(self) -> None:
+        """End the rank and whatever it has started."""
+        self.send(signal.SIGKILL)
+        if self.process.pid:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.lifeline.close()
+
+
+def start_rank(call: bytes, number: int, env: dict[str, str], folder: Path, *, fork: bool) -> Rank:
+    """Run the pickled function and arguments in a new process. Accelerators do not survive a fork."""
+    if fork:
+        _start_forkserver()
+    context = multiprocessing.get_context("forkserver") if fork else multiprocessing.get_context("spawn")
+    result_file, error_file = folder / f"{number}.result", folder / f"{number}.error"
+    env = {**env, "TORCHELASTIC_ERROR_FILE": str(error_file)}
+    watched, lifeline = context.Pipe(duplex=False)
+    # A forkserver keeps the environment and the streams that it started with, so ours are passed along.
+    with watched, Connection(os.dup(1)) as out, Connection(os.dup(2)) as err:
+        arguments = (call, number, env, result_file, watched, {1: out, 2: err})
+        process = context.Process(target=_main, args=arguments, name=f"rank-{number}")
+        process.start()
+    return Rank(number, process, lifeline, result_file, error_file)
+
+
+def _start_forkserver() -> None:
+    """Slurm signals a task's children too. These helpers inherit a mask that lets them live on."""
+    multiprocessing.set_forkserver_preload(_PRELOAD)
+    for ensure_running in (resource_tracker.ensure_running, forkserver.ensure_running):
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _main(
+    call: bytes,
+    number: int,
+    env: dict[str, str],
+    result_file: Path,
+    lifeline: Connection,
+    streams: dict[int, Connection],
+) -> None:
+    os.setpgid(0, 0)  # Ctrl-C goes to the launcher alone, and one signal ends a rank with its helpers.
+    _die_with(lifeline)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # The terminal counts the new group as background.
+    for stop in STOP_SIGNALS:  # Until training begins, there is nothing to save.
+        signal.signal(stop, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    for descriptor, stream in streams.items():
+        os.dup2(stream.fileno(), descriptor)
+        stream.close()
+    os.environ.clear()
+    os.environ.update(env)
+    try:
+        function, args = pickle.loads(call)
+        result_file.write_bytes(pickle.dumps(function(*args)))
+    except BaseException as error:
+        failure = Failure.of(
+            error.with_traceback(error.__traceback__ and error.__traceback__.tb_next), number
+        )
+        if not failure.tell_launcher():
+            print(failure.message, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # An orderly exit would wait for threads that wait for other ranks.
+
+
+def _die_with(lifeline: Connection) -> None:
+    def watch() -> None:
+        lifeline.poll(None)
+        os.killpg(0, signal.SIGKILL)
+
+    if sys.platform == "linux":  # The kernel does the killing, which ends a stopped or wedged rank too.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+def _signal_name(number: int) -> str:
+    return next((member.name for member in signal.Signals if member == number), f"signal {number}")
