@@ -74,6 +74,8 @@ class TrainConfig(Section):
     """What backward computes again instead of keeping: `selective` keeps matrix products and attention."""
     compile: bool | Literal["auto"] = "auto"
     """Compile each block. `auto`: on accelerators, and on CPU when the run is long enough to gain."""
+    float8: Literal["tensorwise", "rowwise"] | None = None
+    """Run the built-in decoder's projections in float8, with one scale a tensor or a row. Needs torchao."""
     eval_every: Count = 100
     """Steps between evaluations. One also follows the last step; 0 leaves only that one."""
     stop_at: Positive | None = None
@@ -101,8 +103,8 @@ class ParameterGroup(Section):
 class OptimizerConfig(Section):
     """The update rule."""
 
-    name: Literal["adamw"] = "adamw"
-    """The optimizer."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` orthogonalises the updates of the hidden matrices, and leaves the other weights to AdamW."""
     lr: NonNegative = 3e-4
     """The peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
@@ -115,6 +117,19 @@ class OptimizerConfig(Section):
     """Keep float32 weights for the update when computing in bfloat16. Off: round updates stochastically."""
     groups: list[ParameterGroup] = []
     """Weights with a rate or decay of their own."""
+    muon_momentum: Beta = 0.95
+    """Muon's momentum."""
+    muon_except: list[Pattern] = ["*embed*", "wte", "wpe", "*head", "classifier", "mlp.gate"]
+    """Name patterns of matrices that AdamW updates under `muon`: embeddings, output layers and routers."""
+
+    @model_validator(mode="after")
+    def _muon_settings(self) -> Self:
+        changed = self.model_dump(include={"muon_momentum", "muon_except"}, exclude_defaults=True)
+        if self.name != "muon" and changed:
+            raise ValueError(f"{' and '.join(changed)} would have no effect; set name to muon")
+        if self.name == "muon" and not self.fp32_main_params:
+            raise ValueError("muon does not round stochastically; set fp32_main_params to true")
+        return self
 
 
 class ScheduleConfig(Section):

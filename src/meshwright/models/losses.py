@@ -51,17 +51,17 @@ class _CrossEntropy(torch.autograd.Function):
             if grad_hidden is not None:
                 grad_hidden[chunk] = kernels.matmul(grad, weight)
             if wants_weight:
-                part = kernels.matmul(hidden[chunk].T, grad)  # Transposed: the small factor gets copied.
+                part = kernels.matmul(grad.T, hidden[chunk])
                 grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
         if wants_weight:
-            grad_weight = torch.zeros_like(weight) if grad_weight is None else grad_weight.T.to(weight.dtype)
+            grad_weight = torch.zeros_like(weight) if grad_weight is None else grad_weight.to(weight.dtype)
         ctx.save_for_backward(grad_hidden, grad_weight)
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         # Never in place: zero-bubble schedules call this twice.
-        grads = [g if g is None else torch.mul(g, scale, out=g.new_empty(g.shape)) for g in ctx.saved_tensors]
+        grads = [None if grad is None else grad * scale for grad in ctx.saved_tensors]
         return *grads, None, None, None
 
 

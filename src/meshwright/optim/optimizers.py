@@ -17,9 +17,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from meshwright.config import Config
 from meshwright.config.patterns import matches
 from meshwright.errors import InputError
+from meshwright.optim.muon import Muon
 from meshwright.optim.rounding import StochasticAdamW
 from meshwright.optim.schedules import rate_factor
 from meshwright.runtime import private
+from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 
 OptimizerFactory = Callable[[list[dict[str, Any]]], Optimizer]
@@ -33,6 +35,7 @@ class Optimizers:
         self,
         stages: Sequence[Sequence[Shard]],
         config: Config,
+        runtime: Runtime,
         total_steps: int,
         factory: OptimizerFactory | None = None,
         schedule: ScheduleFactory | None = None,
@@ -40,21 +43,35 @@ class Optimizers:
         """`stages` holds each local stage's trained shards."""
         self._config, self._total_steps = config, total_steps
         self._shards = {shard.local: shard for stage in stages for shard in stage}
-        build = factory or self._built_in
-        self._optimizers = [build(_groups(stage, config, factory is None)) for stage in stages if stage]
+        self._optimizers: list[Optimizer] = []
+        for stage in filter(None, stages):
+            self._optimizers += (
+                [factory(_groups(stage, config, False))] if factory else self._built_in(stage, runtime)
+            )
         self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         self._peaks = [group["lr"] for group in self._groups]
         self._schedulers = [schedule(o, total_steps) for o in self._optimizers] if schedule else None
         self._step = 1
-        if type(first := next(iter(self._optimizers), None)).__name__ in _NEED_WHOLE_MATRICES:
-            self._require_whole(type(first).__name__, list(self._shards.values()))
+        for optimizer in self._optimizers if factory else ():
+            if type(optimizer).__name__ in _NEED_WHOLE_MATRICES:
+                self._require_whole(type(optimizer).__name__, list(self._shards.values()))
 
-    def _built_in(self, groups: list[dict[str, Any]]) -> Optimizer:
-        given = self._config.optimizer
+    def _built_in(self, shards: Sequence[Shard], runtime: Runtime) -> list[Optimizer]:
+        config, given = self._config, self._config.optimizer
         settings: dict[str, Any] = given.model_dump(include={"lr", "betas", "eps", "weight_decay"})
-        if any(tensor.dtype == torch.bfloat16 for tensor in self._shards):
-            return StochasticAdamW(groups, self._shards, self._config.train.seed, **settings)
-        return torch.optim.AdamW(groups, fused=True, **settings)
+        matrices = [
+            shard for shard in shards if given.name == "muon" and _suits_muon(shard, given.muon_except)
+        ]
+        optimizers: list[Optimizer] = []
+        if matrices:
+            rates = {"lr": given.lr, "weight_decay": given.weight_decay, "momentum": given.muon_momentum}
+            optimizers.append(Muon(_groups(matrices, config, True), self._shards, runtime, **rates))
+        if groups := _groups([shard for shard in shards if shard not in matrices], config, True):
+            if any(tensor.dtype == torch.bfloat16 for tensor in self._shards):
+                optimizers.append(StochasticAdamW(groups, self._shards, config.train.seed, **settings))
+            else:
+                optimizers.append(torch.optim.AdamW(groups, fused=True, **settings))
+        return optimizers
 
     def go_to(self, step: int) -> float | None:
         """Set the rates of `step`, and return the first group's. A schedule has no state but the step."""
@@ -136,6 +153,11 @@ class Optimizers:
                     f"{rule} needs whole matrices, but this layout splits {shard.name}; use dp_shard=1 and "
                     "dp_replicate=-1, or an element-wise optimizer."
                 )
+
+
+def _suits_muon(shard: Shard, excepted: Sequence[str]) -> bool:
+    names = (shard.name, *shard.aliases)
+    return len(shard.shape) in (2, 3) and not any(matches(n, pattern) for n in names for pattern in excepted)
 
 
 def _groups(shards: Sequence[Shard], config: Config, spare_vectors: bool) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from meshwright.parallel.splits import holds_experts
+from meshwright.runtime.private import mark_rows_dynamic
 
 # Costly to run again. `topk` is kept so that backward sees the routing that forward chose.
 _KEPT = ("mm", "addmm", "matmul", "_grouped_mm", "attention", "_varlen_attn", "topk", "convolution")
@@ -60,4 +61,10 @@ def recompute(block: nn.Module, mode: str) -> None:
 
 def compile_block(block: nn.Module) -> None:
     """Blocks of one class share one compiled graph, so compile time does not grow with depth."""
-    block.forward = torch.compile(block.forward)
+    compiled = torch.compile(block.forward)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        mark_rows_dynamic((args, kwargs))  # Micro-batches differ in rows, tokens and documents.
+        return compiled(*args, **kwargs)
+
+    block.forward = forward

@@ -6,8 +6,7 @@ No kernel here computes across two documents.
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +15,7 @@ from torch import Tensor
 from meshwright.runtime import private
 
 
-@dataclass(frozen=True)
-class Spans:
+class Spans(NamedTuple):
     """Queries `q[i]:q[i + 1]` are the last tokens of keys `k[i]:k[i + 1]`, and attend causally to those."""
 
     q: Tensor

@@ -145,6 +145,10 @@ def compute_dtype(wanted: str, device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" or lacks_bfloat16 else torch.bfloat16
 
 
+def has_float8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
 

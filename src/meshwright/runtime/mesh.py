@@ -41,6 +41,8 @@ class Mesh:
     """dp_shard × cp: ranks that shard a weight."""
     sequence: Axis = Axis("sequence")
     """cp × tp: ranks that share the work on one sequence."""
+    stage: Axis = Axis("stage")
+    """All but pp: ranks that hold the same stages."""
     ep: Axis = Axis("ep")
     edp_shard: Axis = Axis("edp_shard")
     edp_replicate: Axis = Axis("edp_replicate")
@@ -97,6 +99,7 @@ def build_mesh(layout: DistributedConfig, device: torch.device, groups: Groups) 
         "dp": (dense, (1, 2)),
         "fsdp": (dense, (2, 3)),
         "sequence": (dense, (3, 4)),
+        "stage": (dense, (1, 2, 3, 4)),
         "edp_replicate": (sparse, (1,)),
         "edp_shard": (sparse, (2,)),
         "ep": (sparse, (3,)),

@@ -6,9 +6,6 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-tree_map = _pytree.tree_map
-tree_leaves = _pytree.tree_leaves
-
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(torch.Tensor, function, tree)
@@ -36,6 +33,12 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
+def onednn_weight_gradient(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """`grad.T @ x` by oneDNN."""
+    like = x.new_empty(grad.shape[1], x.shape[1])
+    return torch.ops.aten.mkldnn_linear_backward_weights(grad.to_mkldnn(), x.to_mkldnn(), like, False)[0]
+
+
 def cpu_flash_forward(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)
 
@@ -44,11 +47,11 @@ def cpu_flash_backward(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.T
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*args, **kwargs)
 
 
-def allow_repeated_compiled_backward() -> None:
-    """Zero-bubble schedules run a compiled backward twice, which donated buffers forbid."""
-    import torch._functorch.config as config
-
-    config.donated_buffer = False
+def mark_rows_dynamic(tree: Any) -> None:
+    """Have `torch.compile` expect dim 0 of these tensors to vary, instead of compiling again when it does."""
+    for tensor in tensors_in(tree):
+        if tensor.ndim:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
 def set_grad_scale(optimizer: torch.optim.Optimizer, divisor: torch.Tensor) -> None:

@@ -18,9 +18,8 @@ def _onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
         return a @ b
     if not (b.is_contiguous() or b.T.is_contiguous()):  # oneDNN takes a very slow path for other strides.
         b = b.contiguous()
-    # It wants the left factor row by row. Transposing the other factor and the result may copy less.
-    if a.T.is_contiguous() and a.numel() > b.numel() + a.shape[0] * b.shape[1]:
-        return private.onednn_linear(b.T.contiguous(), a).T.contiguous()
+    if a.T.is_contiguous() and not a.is_contiguous():
+        return private.onednn_weight_gradient(a.T, b.contiguous())
     return private.onednn_linear(a.contiguous(), b.T)
 
 

@@ -50,7 +50,9 @@ def prepare(config: Config, nproc: int) -> Config:
     layout = {"param_dtype": "float32", "reduce_dtype": "float32"}
     if count is None or count < nproc:
         layout |= {"device": "cpu", "backend": "auto"}
-    config = config.replace(distributed=layout, train={"compile": config.train.compile is True})
+    config = config.replace(
+        distributed=layout, train={"compile": config.train.compile is True, "float8": None}
+    )
     resolved = resolve(config, nproc, progress=True)
     if not resolved.datasets.sources:
         raise InputError("There is nothing to train on: give data.train.")

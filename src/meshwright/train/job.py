@@ -68,7 +68,7 @@ class Job:
         with runtime.together():
             stages = self.model.weights.trainable_by_stage
             self.optimizers = Optimizers(
-                stages, self.config, resolved.total_steps, code.optimizer, code.schedule
+                stages, self.config, runtime, resolved.total_steps, code.optimizer, code.schedule
             )
         self.passes = Passes(resolved, self.model, self.task, runtime)
         self.metrics = MetricSet(self.task.metrics(), runtime.device)

@@ -73,6 +73,8 @@ def resolve(
         provider = _provider(config, code, source, tokenizer)
         provider.check(layout)
         _check_fit(config, provider, needed)
+    if config.train.float8 and not isinstance(provider, DecoderProvider):
+        raise InputError(f"train.float8 needs the built-in decoder, not {provider.describe()}.")
     if source is not None and fetch:
         source.fetch()
     return Resolved(config, provider, tokenizer, code, datasets, *_length(config, datasets))

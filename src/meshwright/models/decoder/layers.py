@@ -3,6 +3,7 @@
 Each works on whatever share of its weights it holds, so one process and tensor parallel run the same code.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -25,6 +26,8 @@ class Setting:
     kernels: Kernels
     mesh: Mesh
     tp: TensorParallel
+    linear: Callable[[Tensor, Tensor], Tensor]
+    """The product in the blocks' projections."""
 
 
 @dataclass
@@ -43,23 +46,22 @@ class KeyValues:
         return [tensor[: self.length] for tensor in self.tensors]
 
 
-def project(x: Tensor, layers: list[nn.Linear], kernels: Kernels) -> list[Tensor]:
-    """Several layers on one input. Fusing copies the weights, which pays only for many tokens."""
-    if len(x) >= 256:
-        fused = kernels.linear(x, torch.cat([layer.weight for layer in layers]))
-        outputs = list(fused.split([len(layer.weight) for layer in layers], dim=1))
-    else:
-        outputs = [kernels.linear(x, layer.weight) for layer in layers]
-    return [_add_bias(_add_adapter(out, x, layer), layer) for out, layer in zip(outputs, layers, strict=True)]
+def project(x: Tensor, layers: list[nn.Linear], setting: Setting) -> list[Tensor]:
+    """Column-split layers on the residual stream.
+
+    One fused product is no faster, and backward would keep a joined copy of weights that FSDP has freed.
+    """
+    x = setting.tp.enter(x)
+    return [_add_bias(_product(x, layer, setting), layer) for layer in layers]
 
 
 def project_back(x: Tensor, layer: nn.Linear, setting: Setting) -> Tensor:
-    partial = _add_adapter(setting.kernels.linear(x, layer.weight), x, layer)
-    return _add_bias(setting.tp.leave(partial), layer)
+    """A row-split layer, whose sum returns to the residual stream."""
+    return _add_bias(setting.tp.leave(_product(x, layer, setting)), layer)
 
 
-def _add_adapter(out: Tensor, x: Tensor, layer: nn.Linear) -> Tensor:
-    delta = getattr(layer, "delta", None)
+def _product(x: Tensor, layer: nn.Linear, setting: Setting) -> Tensor:
+    out, delta = setting.linear(x, layer.weight), getattr(layer, "delta", None)
     return out if delta is None else out + delta(x)
 
 
@@ -93,8 +95,7 @@ class Attention(nn.Module):
         self.kv_of_head = mine[:1] if mine[0] == mine[-1] else mine
 
     def forward(self, x: Tensor, at: Positions, cache: KeyValues | None = None) -> Tensor:
-        kernels = self.setting.kernels
-        outputs = project(self.setting.tp.enter(x), [self.q_proj, self.k_proj, self.v_proj], kernels)
+        outputs = project(x, [self.q_proj, self.k_proj, self.v_proj], self.setting)
         q, k, v = (out.unflatten(1, (-1, self.head_dim)) for out in outputs)  # [tokens, heads, dim]
         if self.kv_of_head is not None:
             k, v = (torch.stack([t[:, head] for head in self.kv_of_head], dim=1) for t in (k, v))
@@ -105,7 +106,7 @@ class Attention(nn.Module):
             )
         if cache is not None:
             k, v = cache.extend(k, v)
-        out = kernels.attention(q, k, v, at.spans, self.window)
+        out = self.setting.kernels.attention(q, k, v, at.spans, self.window)
         return project_back(out.flatten(1), self.o_proj, self.setting)
 
 
@@ -123,5 +124,5 @@ class FeedForward(nn.Module):
         split_row_weights(self.down_proj, self.setting.tp.axis)
 
     def forward(self, x: Tensor, at: Positions) -> tuple[Tensor, None]:
-        gate, up = project(self.setting.tp.enter(x), [self.gate_proj, self.up_proj], self.setting.kernels)
+        gate, up = project(x, [self.gate_proj, self.up_proj], self.setting)
         return project_back(F.silu(gate) * up, self.down_proj, self.setting), None

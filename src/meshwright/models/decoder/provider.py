@@ -10,6 +10,7 @@ from torch import nn
 from meshwright.config import Config, DistributedConfig
 from meshwright.config.architecture import read_architecture
 from meshwright.config.layout import check_layout, split_layers
+from meshwright.models.decoder.float8 import float8_linear, require_torchao
 from meshwright.models.decoder.layers import Setting
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.families import family_mapper, load_pretrained
@@ -34,6 +35,8 @@ class DecoderProvider(ModelProvider):
 
     def check(self, layout: DistributedConfig) -> None:
         check_layout(self.arch, layout)
+        if self._job.train.float8:
+            require_torchao()
 
     def stage_layers(self, layout: DistributedConfig) -> list[range]:
         costs = [self.arch.layer_flops(layer, self._job.data.seq_len) for layer in range(self.arch.layers)]
@@ -43,7 +46,9 @@ class DecoderProvider(ModelProvider):
         layout, mesh = runtime.layout, runtime.mesh
         layers = self.stage_layers(layout)[stage.index] if stage.count > 1 else range(self.arch.layers)
         tp = TensorParallel(mesh.tp, layout.sequence_parallel)
-        setting = Setting(choose_kernels(runtime.device, runtime.dtype), mesh, tp)
+        kernels, recipe = choose_kernels(runtime.device, runtime.dtype), self._job.train.float8
+        linear = kernels.linear if recipe is None else float8_linear(recipe, runtime.device, kernels.linear)
+        setting = Setting(kernels, mesh, tp, linear)
         return Decoder(self.arch, stage, layers, setting, self._job.model.balancing, layout.loss_parallel)
 
     def parallelize(self, module: nn.Module, runtime: Runtime) -> None:

@@ -4,6 +4,7 @@ The indices are worked out on the host, so that the device never has to report a
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +19,7 @@ Rows = Tensor | np.ndarray
 """[rows, seq_len]. A tensor on an accelerator is read back, which makes the host wait."""
 
 
-@dataclass(frozen=True)
-class Positions:
+class Positions(NamedTuple):
     """What a block needs to know about the tokens of the stream."""
 
     cos: Tensor
@@ -39,6 +39,7 @@ class Stream:
     """Where the real tokens are in the flattened rows."""
     positions: np.ndarray
     share: TokenShare
+    multiple: int
     capacity: int
     """The largest `share.size` that rows of this shape can have."""
     device: torch.device
@@ -61,7 +62,7 @@ class Stream:
         return np.bincount(self.real // self.shape[1], minlength=self.shape[0])
 
     def spans(self) -> Spans:
-        longest = max(self.shape[1], self.share.size - len(self.share.tokens))
+        longest = max(self.shape[1], self.multiple + 1)  # A row, or the padding.
         return Spans(self.upload(self.share.q_bounds), self.upload(self.share.k_bounds), longest)
 
     def to_rows(self, all_places: Tensor) -> Tensor:
@@ -85,8 +86,7 @@ def flatten(
     positions = counted if position_ids is None else np.broadcast_to(on_host(position_ids), (rows, length))
     real = np.flatnonzero(is_real)
     starts = np.flatnonzero(((positions == 0) | (counted == 0))[is_real])
-    multiple = 8 * mesh.tp.size  # Sequence parallel needs equal shares, and kernels like fewer odd sizes.
+    multiple = 16 * mesh.tp.size  # Sequence parallel needs equal shares, and float8 multiples of 16.
     share = share_tokens(np.diff(starts, append=len(real)), mesh.cp, multiple)
-    return Stream(
-        (rows, length), real, positions, share, share_size(rows * length, mesh.cp.size, multiple), device
-    )
+    capacity = share_size(rows * length, mesh.cp.size, multiple)
+    return Stream((rows, length), real, positions, share, multiple, capacity, device)
