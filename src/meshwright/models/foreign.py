@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from meshwright.config import DistributedConfig
 from meshwright.config.architecture import check_keys, refuse_quantized
 from meshwright.config.explain import nearest
 from meshwright.errors import InputError
@@ -52,6 +53,10 @@ class TransformersProvider(ModelProvider):
     def keeps_documents_apart(self) -> bool:
         """Whether a packed document gives what it gives alone. Found by running the first blocks."""
         return keeps_documents_apart(self._construct(experts_implementation="eager"))
+
+    def check(self, layout: DistributedConfig) -> None:
+        super().check(layout)
+        _ = self.keeps_documents_apart  # Finding that out also refuses a model that is not causal.
 
     def without_dropout(self) -> "TransformersProvider":
         steady = copy.copy(self)

@@ -12,6 +12,8 @@ from meshwright.config.patterns import matches
 from meshwright.config.spellings import in_both_spellings
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError
+from meshwright.models.decoder.model import Decoder
+from meshwright.models.families import EMBEDDING, HEAD
 from meshwright.models.foreign import transformers_config, trusted
 from meshwright.models.lora import Adapted, is_adapter, is_transposed
 from meshwright.weights.files import read_json
@@ -73,7 +75,7 @@ def adapter_format(
         if lost := [key for key in changed if not any(word in key for word in _ONLY_FOR_TRAINING)]:
             raise needs_merge(f"the changes to model.config ({list_names(lost)})")
     targets = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
-    whole = _modules_to_save(model, config.lora.also_train, targets)
+    whole = _modules_to_save(model, config.lora.also_train)
     keys = {name: name for name, _ in model.named_parameters() if is_adapter(name)}
     keys |= {key: name for names in whole.values() for key, name in names.items()}
     settings = {
@@ -90,6 +92,8 @@ def adapter_format(
         "bias": "none",
         "inference_mode": True,
     }
+    if len(set(keys.values())) < len(keys):
+        settings["ensure_weight_tying"] = True
     return settings, {f"base_model.model.{key}": name for key, name in keys.items()}
 
 
@@ -97,16 +101,19 @@ def needs_merge(what: str) -> InputError:
     return InputError(f"A PEFT adapter cannot hold {what}; export with --merge, or set export.merge=true.")
 
 
-def _modules_to_save(
-    model: nn.Module, patterns: list[str], targets: Mapping[str, nn.Module]
-) -> dict[str, dict[str, str]]:
+def _modules_to_save(model: nn.Module, patterns: list[str]) -> dict[str, dict[str, str]]:
     """PEFT replaces whole modules: for each that has a trained weight, its keys and their tensors' names."""
     aliases = tied_names(model)
     names = [name for name in model.state_dict() if not is_adapter(name)]
+    if isinstance(model, Decoder) and model.arch.tied:  # It has no output layer, and Transformers' has.
+        aliases, names = {HEAD: EMBEDDING}, [*names, HEAD]
     trained = {aliases.get(name, name) for name in names if any(matches(name, p) for p in patterns)}
     owners = {name.rpartition(".")[0] for name in names if aliases.get(name, name) in trained}
+    parents = {name for name, module in model.named_modules() if list(module.children())}
     for owner in sorted(owners):
-        if owner in targets or any(model.get_submodule(owner).children()) or owner.endswith(".experts"):
+        if (
+            not owner or owner in parents or owner.endswith(".experts")
+        ):  # A layer with an adapter is a parent.
             raise needs_merge(f"the weights of {owner or 'the root module'} that lora.also_train selects")
     return {
         owner: {name: aliases.get(name, name) for name in names if name.rpartition(".")[0] == owner}
