@@ -15,26 +15,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from meshwright.config.hardware import data_sheet_flops
 from meshwright.errors import InputError
 from meshwright.runtime import products
 from meshwright.runtime.attention import Spans, cpu_attention, flash_attention, portable_attention
 from meshwright.runtime.environment import Place
-
-# Dense bfloat16 FLOP/s from the makers' data sheets. The first name that matches is taken.
-_PEAKS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "H800": 989e12,
-    "GB200": 2500e12,
-    "B200": 2250e12,
-    "A100": 312e12,
-    "A800": 312e12,
-    "L40S": 362e12,
-    "MI300X": 1307e12,
-}
 
 
 @dataclass(frozen=True)
@@ -169,10 +154,9 @@ def peak_memory(device: torch.device) -> int:
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What MFU is a share of: the data sheet's rate, or else the best of a few large products timed now."""
-    if device.type == "cuda" and dtype == torch.bfloat16:
-        name = torch.cuda.get_device_name(device)
-        if peak := next((rate for model, rate in _PEAKS.items() if model in name), None):
-            return peak
+    is_listed = device.type == "cuda" and dtype == torch.bfloat16
+    if is_listed and (peak := data_sheet_flops(torch.cuda.get_device_name(device))):
+        return peak
     size = 8192 if is_accelerator(device) else 768 if dtype == torch.float32 else 256
     a, matmul = torch.ones(size, size, device=device, dtype=dtype), choose_kernels(device, dtype).matmul
     best = float("inf")
