@@ -13,6 +13,7 @@ from typing import Any, Self
 from meshwright.config import dump_config
 from meshwright.errors import RunError
 from meshwright.observe.console import StepDisplay
+from meshwright.observe.events import Event, record_event
 from meshwright.observe.history import History
 from meshwright.runtime.device import peak_flops, peak_memory
 from meshwright.train.job import Job, merged
@@ -83,6 +84,7 @@ class Reporter:
                 scratch = self._dir / ".config.toml"
                 scratch.write_text(dump_config(job.config), encoding="utf-8")
                 scratch.replace(self._dir / "config.toml")
+                record_event(self._dir, Event("start", job.progress.step, runtime.layout.describe()))
                 self._history = History(self._dir, job.progress.step)
                 self._resources.callback(self._history.close)
                 self._display = StepDisplay(job.progress.step, self._last_step)

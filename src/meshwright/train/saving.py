@@ -17,10 +17,12 @@ import torch.distributed as dist
 from filelock import FileLock, Timeout
 
 from meshwright.checkpoint import folders
+from meshwright.checkpoint.manifest import RunRecord
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint, newest_whole
 from meshwright.checkpoint.writing import Snapshot, write_checkpoint
 from meshwright.config import Config
 from meshwright.errors import InputError, RunError
+from meshwright.observe.events import Event, record_event
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 
@@ -119,8 +121,9 @@ class Saver:
             self._kept, self._best_loss = {key: why for key, why in others.items() if why}, eval_loss
         if reasons:
             self._kept[str(step)] = reasons
-        run: dict[str, Any] = {"identity": self._identity, "kept": self._kept, "best_loss": self._best_loss}
-        run |= {"eval_loss": eval_loss, "layout": self._runtime.layout.describe(), "time": time.time()}
+        run = RunRecord(
+            self._identity, self._kept, self._best_loss, eval_loss, self._runtime.layout.describe()
+        )
         state = json.loads(json.dumps({**state, "step": step}))
         last = step == self._total_steps  # Nothing is left to overlap with, so spare the memory.
         copies = shards if last else self._snapshot.take(shards)
@@ -151,7 +154,7 @@ class Saver:
             checkpoint.verify(self._runtime.rank, self._runtime.world_size)
 
     def _resume(self, checkpoint: Checkpoint) -> None:
-        if changes := _differences(checkpoint.run.get("identity", {}), self._identity):
+        if changes := _differences(checkpoint.run.identity, self._identity):
             if not self._settings.allow_changes:
                 raise InputError(
                     f"{checkpoint.folder} was trained with other settings:\n{changes}\nRestore them, use "
@@ -159,7 +162,7 @@ class Saver:
                 )
             logger.warning("Continuing with changed settings:\n%s", changes)
         self._saved_step = checkpoint.state.get("step")
-        self._kept, self._best_loss = checkpoint.run.get("kept", {}), checkpoint.run.get("best_loss")
+        self._kept, self._best_loss = checkpoint.run.kept, checkpoint.run.best_loss
         with self._runtime.together():
             if self._runtime.is_main_process:
                 for _, folder in reversed(folders.list_checkpoints(self._dir)):
@@ -176,7 +179,7 @@ class Saver:
         }
         return [reason for reason, true in holds.items() if true]
 
-    def _write(self, step: int, shards: Sequence[Shard], state: dict[str, Any], run: dict[str, Any]) -> None:
+    def _write(self, step: int, shards: Sequence[Shard], state: dict[str, Any], run: RunRecord) -> None:
         folder = folders.checkpoint_folder(self._dir, step)
         try:
             write_checkpoint(folder, shards, state, self._runtime, run=run, group=self._group)
@@ -192,6 +195,7 @@ class Saver:
                 self._settings.grace_sec,
             )
         if self._runtime.is_main_process:
+            record_event(self._dir, Event("checkpoint", step, self._runtime.layout.describe()))
             self._prune()
 
     def _prune(self) -> None:

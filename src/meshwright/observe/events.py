@@ -1,0 +1,55 @@
+"""`events.jsonl`: when a run started, resumed and saved. It outlasts the checkpoints that are pruned."""
+
+import json
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from meshwright.errors import InputError
+
+logger = logging.getLogger(__name__)
+FILE = "events.jsonl"
+VERSION = 1
+Kind = Literal["start", "checkpoint"]
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: Kind
+    step: int
+    """The steps taken before it. A start after step 0 is a resume."""
+    layout: str
+
+
+def record_event(run_dir: Path, event: Event) -> None:
+    """Call it on one rank. A run is worth more than its marks, so a failure only warns."""
+    line = json.dumps({"format_version": VERSION, **vars(event), "time": time.time()}).encode() + b"\n"
+    try:
+        with (run_dir / FILE).open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            is_torn = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * is_torn + line)
+    except OSError as error:
+        logger.warning("Could not write %s: %s.", run_dir / FILE, error.strerror)
+
+
+def read_events(run_dir: Path) -> list[Event]:
+    """The events that led to the run as it stands: a start undoes whatever came after its step."""
+    path, events = run_dir / FILE, list[Event]()
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        try:
+            values = json.loads(line)
+            version = values["format_version"]
+            event = (
+                Event(values["kind"], int(values["step"]), values["layout"]) if version == VERSION else None
+            )
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            continue
+        if event is None:
+            raise InputError(f"{path} has format_version {version!r}; this meshwright reads {VERSION}.")
+        if event.kind == "start":
+            events = [earlier for earlier in events if event.step and earlier.step <= event.step]
+        events.append(event)
+    return events
