@@ -27,8 +27,9 @@ from meshwright.runtime.shards import Box, Shard
 from meshwright.train.assemble import whole_model
 from meshwright.train.export_formats import adapter_format, model_files, needs_merge
 from meshwright.train.resolve import Resolved, reopen
-from meshwright.weights.files import INDEX, index_of, plan_files, size_of
+from meshwright.weights.files import index_of, plan_files, size_of
 from meshwright.weights.folder import Contents, check_destination, write_folder
+from meshwright.weights.index import INDEX
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import check_fit, saved_shapes
 from meshwright.weights.mappers import Tensors, list_names

@@ -16,7 +16,6 @@ from meshwright.models.decoder.model import Decoder
 from meshwright.models.families import EMBEDDING, HEAD
 from meshwright.models.foreign import transformers_config, trusted
 from meshwright.models.lora import Adapted, is_adapter, is_transposed
-from meshwright.weights.files import read_json
 from meshwright.weights.load import tied_names
 from meshwright.weights.mappers import list_names
 from meshwright.weights.source import Source
@@ -33,9 +32,9 @@ def model_files(
 
     settings = transformers_config(config)
     full = trusted(config) | json.loads(settings.to_json_string())  # No default is left to the reader.
-    path = source.file("generation_config.json") if source else None
-    generation = read_json(path) if path else {}
-    generation.pop("_from_model_config", None)
+    generation = source.generation_config() if source else {}
+    generation = {key: value for key, value in generation.items() if key != "_from_model_config"}
+    generation["transformers_version"] = full["transformers_version"]
     ids = _token_ids(full, generation, source, tokenizer)
     name = str(dtype).removeprefix("torch.")
     full |= {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)].__name__], "dtype": name}

@@ -14,7 +14,8 @@ from safetensors import SafetensorError
 
 from meshwright.errors import InputError, RunError
 from meshwright.runtime.session import Runtime
-from meshwright.weights.files import read_json, write_json, write_tensors
+from meshwright.weights.files import write_tensors
+from meshwright.weights.index import read_json, write_json
 from meshwright.weights.mappers import Tensors
 
 logger = logging.getLogger(__name__)

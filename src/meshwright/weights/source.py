@@ -1,15 +1,19 @@
 """A pretrained model's files, in a folder or on the Hub. Only JSON and safetensors are ever read."""
 
 import hashlib
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshwright.errors import InputError
-from meshwright.weights.files import INDEX, SINGLE, indexed_files, open_tensors, read_json
-from meshwright.weights.lazy import LazyTensor
+from meshwright.weights.index import INDEX, SINGLE, indexed_files, read_json
 
+if TYPE_CHECKING:
+    from meshwright.weights.lazy import LazyTensor
+
+logger = logging.getLogger(__name__)
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _SAMPLES, _SAMPLE_BYTES = 1024, 32 * 2**10
@@ -54,7 +58,17 @@ class Source:
             raise InputError(f"model.source={self.name!r} lacks {', '.join(missing)}, named in its index.")
         return list(filter(None, paths.values()))
 
-    def tensors(self) -> dict[str, LazyTensor]:
+    def generation_config(self) -> dict[str, Any]:
+        try:
+            path = self.file("generation_config.json")
+        except InputError:
+            logger.warning("%s has no cached generation_config.json; its settings are left out.", self.name)
+            return {}
+        return read_json(path) if path else {}
+
+    def tensors(self) -> dict[str, "LazyTensor"]:
+        from meshwright.weights.files import open_tensors  # Reading `config` alone needs no torch.
+
         return open_tensors(self.fetch())
 
     @cached_property
@@ -122,7 +136,7 @@ def _download(repository: str, name: str, revision: str | None) -> Path | None:
         cause = f"has no revision {revision!r}"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         cause = "is neither a folder nor a model on the Hub (a private one needs `hf auth login`)"
-    except OSError as error:
+    except Exception as error:  # The HTTP client's errors are no `OSError`s.
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         cause = (
             f"is not a folder, and its {name} is neither cached nor to be had from the Hub ({reason}). "
