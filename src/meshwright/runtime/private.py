@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._guards import active_fake_mode as active_fake_mode
+from torch._subclasses import fake_tensor as fake_tensor
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
@@ -57,3 +60,11 @@ def mark_rows_dynamic(tree: Any) -> None:
 def set_grad_scale(optimizer: torch.optim.Optimizer, divisor: torch.Tensor) -> None:
     """Have a fused optimizer divide the gradients as it reads them, as `GradScaler` does."""
     optimizer.grad_scale = divisor  # type: ignore[attr-defined]
+
+
+def init_fake_process_group(rank: int, world_size: int) -> None:
+    """A default group whose collectives do nothing, and which accept fake tensors."""
+    import torch.distributed._tools.fake_collectives
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
