@@ -3,8 +3,9 @@
 import json
 import math
 import stat
+import time
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -49,13 +50,26 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class RunRecord:
+    """What the saver needs in order to continue a run, and what a listing shows."""
+
+    identity: dict[str, Any] = field(default_factory=dict)
+    """The settings that decide the result."""
+    kept: dict[str, list[str]] = field(default_factory=dict)
+    """The steps so far that are kept for good, each with its reasons."""
+    best_loss: float | None = None
+    eval_loss: float | None = None
+    layout: str = ""
+    time: Annotated[float, Field(ge=0, lt=1e11)] = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
 class Manifest:
     files: dict[Annotated[str, Field(pattern=r"^rank-[0-9]+\.safetensors$")], File]
     tensors: dict[str, Stored]
     state: dict[str, Any]
     """The trainer's: the step, the position in the data and the like."""
-    run: dict[str, Any]
-    """The saver's: the settings that decide the result, and which steps are kept for good."""
+    run: RunRecord
 
 
 _MANIFEST = TypeAdapter(Manifest)
@@ -129,6 +143,6 @@ def _compact(value: Any) -> bytes:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    if not isinstance(value, Manifest | Stored | File):
+    if not isinstance(value, Manifest | RunRecord | Stored | File):
         raise TypeError(f"its state holds a {type(value).__name__}, which is not a JSON value")
     return vars(value)

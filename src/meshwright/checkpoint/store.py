@@ -11,7 +11,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from meshwright.checkpoint.folders import list_checkpoints
-from meshwright.checkpoint.manifest import MANIFEST, Damaged, File, Stored, check_files, read_manifest
+from meshwright.checkpoint.manifest import (
+    MANIFEST,
+    Damaged,
+    File,
+    RunRecord,
+    Stored,
+    check_files,
+    read_manifest,
+)
 from meshwright.checkpoint.writing import box_key, write_checkpoint
 from meshwright.errors import InputError
 from meshwright.runtime.shards import Box, Shard
@@ -37,7 +45,7 @@ class Checkpoint:
     state: dict[str, Any]
     tensors: dict[str, Entry]
     files: dict[str, File]
-    run: dict[str, Any]
+    run: RunRecord
 
     def read(self, key: str, box: Box | None = None) -> torch.Tensor:
         """A tensor, or a part of it, on the host."""

@@ -11,7 +11,15 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from meshwright.checkpoint.folders import flush, scratch_name
-from meshwright.checkpoint.manifest import MANIFEST, File, Manifest, Stored, encode_manifest, measure
+from meshwright.checkpoint.manifest import (
+    MANIFEST,
+    File,
+    Manifest,
+    RunRecord,
+    Stored,
+    encode_manifest,
+    measure,
+)
 from meshwright.errors import RunError
 from meshwright.runtime.device import is_accelerator
 from meshwright.runtime.session import Runtime
@@ -51,12 +59,12 @@ def write_checkpoint(
     state: dict[str, Any],
     runtime: Runtime,
     *,
-    run: dict[str, Any] | None = None,
+    run: RunRecord | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> None:
     """Collective. The folder appears whole or not at all, and a failure is a `RunError` on every rank.
 
-    `state` and `run` are JSON values, taken from rank 0. `group` holds all ranks.
+    `state` holds JSON values. It and `run` are taken from rank 0. `group` holds all ranks.
     """
     group = group or runtime.mesh.world.group
 
@@ -74,7 +82,7 @@ def write_checkpoint(
         parts = [part] * runtime.world_size
         if group is not None:
             dist.gather_object(part, parts if runtime.is_main_process else None, 0, group)
-        on_main(lambda: _commit(scratch, folder, parts, state, run or {}))
+        on_main(lambda: _commit(scratch, folder, parts, state, run or RunRecord()))
     except RunError:
         shutil.rmtree(scratch, ignore_errors=True)
         raise
@@ -125,7 +133,7 @@ def _write_part(scratch: Path, shards: Sequence[Shard], rank: int) -> Part:
 
 
 def _commit(
-    scratch: Path, folder: Path, parts: list[Part | RunError], state: dict[str, Any], run: dict[str, Any]
+    scratch: Path, folder: Path, parts: list[Part | RunError], state: dict[str, Any], run: RunRecord
 ) -> None:
     manifest = Manifest({}, {}, state, run)
     for part in parts:

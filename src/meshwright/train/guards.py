@@ -52,15 +52,15 @@ class Guard:
                 # the watchdog's thread, which is older than the mask, still takes the signal for us.
                 mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
                 resources.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-            if runtime.is_main_process and "SLURM_JOB_ID" in os.environ:
-                self._deadline = time.monotonic() + _slurm_time_left() - self._config.slurm.margin_sec
             self._resources = resources.pop_all()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        report = None
         with self._resources:
-            report = self._explain(error) if isinstance(error, Exception) else error
-        if error is None or not self._runtime.is_distributed:
+            if isinstance(error, Exception) and not isinstance(error, InputError):
+                report = self._explain(error)
+        if report is None or not self._runtime.is_distributed:  # Or the other ranks still need it.
             shutil.rmtree(self._watchdog.board, ignore_errors=True)
         if report is not None and report is not error:
             raise report from error
@@ -84,6 +84,8 @@ class Guard:
         """Note what this rank begins, for the report of a hang or a failure."""
         if self._watchdog.phase == SETUP != name and self._runtime.is_main_process:
             remove_boards(self._watchdog.board.parent, but=self._watchdog.board)  # The folder is ours by now.
+            if "SLURM_JOB_ID" in os.environ:
+                self._deadline = _slurm_time_left() + time.monotonic() - self._config.slurm.margin_sec
         self._watchdog.advance(step, name)
 
     def check_step(self, step: int, applied: bool) -> None:
@@ -101,12 +103,9 @@ class Guard:
 
     def _explain(self, error: Exception) -> Exception:
         """The error that the user should see. Each rank's own traceback goes to its log."""
-        watchdog = self._watchdog
-        if isinstance(error, InputError | RunError):
-            return error
-        who = f"Rank {self._runtime.rank}"
+        watchdog, who = self._watchdog, f"Rank {self._runtime.rank}"
         where = "in set-up" if watchdog.phase == SETUP else f"at step {watchdog.step}, in {watchdog.phase}"
-        logger.debug("%s failed %s.", who, where, exc_info=error)
+        watchdog.record(f"{who} failed {where}:\n{''.join(traceback.format_exception(error))}")
         if failures.is_out_of_memory(error):
             detail = str(error).partition("\n")[0][:300]
             advice = failures.memory_advice(self._config)
@@ -116,10 +115,10 @@ class Guard:
         elif failures.is_lost_peer(error):
             lost = f"{who} lost contact with another rank {where}: that rank has died or was killed."
             return failures.PeerLost(watchdog.first_failure() or lost)
-        else:
+        elif not isinstance(error, RunError):
             error.add_note(f"{who} was {where}.")
-        summary = traceback.format_exception_only(error)[0].strip()
-        watchdog.claim(str(error) if isinstance(error, RunError) else f"{who} failed {where}: {summary}")
+        summary = f"{who} failed {where}: {type(error).__name__}: {error}"
+        watchdog.claim(str(error) if isinstance(error, RunError) else summary)
         return error
 
 

@@ -6,7 +6,6 @@ when a process group is stuck, and when the rank that serves the store is the on
 
 import contextlib
 import json
-import logging
 import os
 import shutil
 import signal
@@ -23,7 +22,6 @@ import psutil
 
 from meshwright.train.failures import Failure
 
-logger = logging.getLogger(__name__)
 SETUP = "setup"
 _PATIENCE_SEC = 10  # How long a rank may take to stop by itself after another has failed.
 _WAITS = ("torch/distributed/", "meshwright/runtime/session.py", "meshwright/train/saving.py")
@@ -63,11 +61,17 @@ class Watchdog:
     def advance(self, step: int, phase: str) -> None:
         self.step, self.phase, self._phases_done = step, phase, self._phases_done + 1
 
+    def record(self, text: str) -> None:
+        """Add to this rank's log and not to the console, where only the first failure belongs."""
+        log = self.board.parent / f"rank-{self._rank}.log"
+        with contextlib.suppress(OSError), log.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} ERROR {text}")
+
     def claim(self, message: str) -> bool:
         """Post why the job ends. False if another rank has done so already."""
         try:
             self.board.mkdir(parents=True, exist_ok=True)
-            with (self.board / "failure").open("x") as file:
+            with (self.board / "failure").open("x", errors="replace") as file:
                 file.write(message)
         except OSError as error:
             return not isinstance(error, FileExistsError)
@@ -75,7 +79,7 @@ class Watchdog:
 
     def first_failure(self) -> str | None:
         try:
-            return (self.board / "failure").read_text()
+            return (self.board / "failure").read_text(errors="replace")
         except OSError:
             return None
 
@@ -115,7 +119,7 @@ class Watchdog:
 
     def _end(self, failure: Failure) -> None:
         """The watched thread cannot be interrupted, so the process ends here."""
-        logger.debug("%s\nThis rank was at:\n%s", failure.message, self._status().stack)
+        self.record(f"{failure.message}\nThis rank was at:\n{self._status().stack}\n")
         first = self.claim(failure.message)
         if not failure.tell_launcher() and first:
             print(failure.message, file=sys.stderr, flush=True)

@@ -1,0 +1,135 @@
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from meshwright.config import Config
+from meshwright.errors import RunError
+from meshwright.launch.local import launch
+from meshwright.runtime.session import start_runtime
+from meshwright.train.guards import MAX_SKIPPED_STEPS, Guard
+
+
+@contextmanager
+def guarded(folder, timeout=120):
+    config = Config().replace(run={"dir": str(folder)}, distributed={"device": "cpu", "timeout_sec": timeout})
+    with start_runtime(config) as runtime, Guard(config, runtime) as guard:
+        guard.phase(7, "data")
+        yield guard, runtime
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_asks_for_a_stop_and_the_handlers_are_put_back(tmp_path, number):
+    before = signal.getsignal(number), signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    with guarded(tmp_path) as (guard, _):
+        assert not guard.stop_requested
+        signal.raise_signal(number)
+        assert guard.stop_requested
+    assert (signal.getsignal(number), signal.pthread_sigmask(signal.SIG_BLOCK, ())) == before
+
+
+def test_a_second_ctrl_c_stops_at_once(tmp_path):
+    with guarded(tmp_path):
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+
+def test_a_helper_process_survives_slurms_warning(tmp_path):
+    with (
+        guarded(tmp_path),
+        subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as helper,
+    ):
+        helper.send_signal(signal.SIGUSR1)
+        helper.communicate(b"\n")
+    assert helper.returncode == 0
+
+
+def test_a_guard_works_outside_the_main_thread(tmp_path):
+    def ask():
+        with guarded(tmp_path) as (guard, _):
+            return guard.stop_requested
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(ask).result() is False
+
+
+@pytest.mark.parametrize(("left", "stops"), [("2:59", True), ("1-00:00:00", False), ("UNLIMITED", False)])
+def test_a_run_stops_ahead_of_the_time_limit_that_squeue_gives(tmp_path, monkeypatch, left, stops):
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\necho {left}\n")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SLURM_JOB_ID", "12")
+    with guarded(tmp_path) as (guard, _):
+        assert guard.stop_requested == stops
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + (9000 if stops else 100)))
+    with guarded(tmp_path) as (guard, _):
+        assert guard.stop_requested != stops, "the environment comes first"
+
+
+def test_only_skipped_steps_in_a_row_stop_the_run(tmp_path):
+    with guarded(tmp_path) as (guard, _):
+        for step in range(1, 3 * MAX_SKIPPED_STEPS):
+            guard.check_step(step, applied=step % MAX_SKIPPED_STEPS == 0)
+        with pytest.raises(RunError, match="not finite in 5 steps in a row, up to step 15"):
+            guard.check_step(15, applied=False)
+
+
+def test_running_out_of_memory_names_the_settings_that_would_help(tmp_path):
+    message = r"(?s)out of memory at step 7, in data.*micro_batch_size from 4.*recompute.*dp_shard"
+    with pytest.raises(RunError, match=message), guarded(tmp_path):
+        torch.empty(2**60, dtype=torch.uint8)
+
+
+def dawdle():
+    time.sleep(600)
+
+
+def hang_on_last_rank(folder):
+    with guarded(folder, timeout=5) as (guard, runtime):
+        guard.phase(8, "forward and backward")
+        if runtime.rank == runtime.world_size - 1:
+            dawdle()
+        runtime.barrier()
+
+
+@pytest.mark.parametrize("nproc", [1, 3])
+def test_a_hang_ends_with_the_stuck_rank_its_step_its_phase_and_its_stack(tmp_path, nproc):
+    message = rf"(?s)Rank {nproc - 1} on \S+ is stuck at step 8, in forward and backward:.*in dawdle"
+    with pytest.raises(RunError, match=message):
+        launch(hang_on_last_rank, nproc, tmp_path)
+
+
+def work_for_long(folder):
+    with guarded(folder, timeout=1):
+        end = time.monotonic() + 2
+        while time.monotonic() < end:
+            torch.ones(200, 200).sin()
+            torch.ones(200, 200).cos()
+    return "done"
+
+
+def test_a_long_phase_that_keeps_working_is_no_hang(tmp_path):
+    assert launch(work_for_long, 1, tmp_path) == ["done"]
+
+
+def fail_on_rank_1_and_tell(folder):
+    try:
+        with guarded(folder) as (_, runtime):
+            runtime.barrier()
+            if runtime.rank == 1:
+                raise KeyError("the cause")
+            runtime.barrier()
+    except (KeyError, RunError) as error:
+        return str(error)
+    return None
+
+
+def test_the_other_ranks_name_the_first_failure(tmp_path):
+    seen = launch(fail_on_rank_1_and_tell, 2, tmp_path)
+    assert seen == ["Rank 1 failed at step 7, in data: KeyError: 'the cause'", "'the cause'"]
