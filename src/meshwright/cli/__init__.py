@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from meshwright.cli import export, inspect, train
+from meshwright.cli import checkpoints, export, inspect, submit, train
 from meshwright.errors import InputError, RunError
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ app.command()(inspect.verify)
 app.command("eval")(inspect.evaluate)
 app.command()(inspect.generate)
 app.command()(export.export)
+app.command()(checkpoints.checkpoints)
+app.command()(submit.submit)
 
 
 def main(arguments: list[str] | None = None) -> None:
