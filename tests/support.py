@@ -8,6 +8,7 @@ import random
 import tempfile
 from pathlib import Path
 
+from meshwright.checkpoint.store import find_checkpoint
 from meshwright.cli import main
 from meshwright.config import Config
 from meshwright.launch.local import launch
@@ -123,3 +124,13 @@ def run_command(*arguments):
         except SystemExit as stop:
             return stop.code, output.getvalue()
     raise AssertionError("The command did not exit.")
+
+
+def curve(lines, *keys):
+    """Loss and gradient norm, or other keys, of each step as one flat list."""
+    return [line[key] for line in lines for key in keys or ("loss", "grad_norm")]
+
+
+def stored_tensors(run_dir):
+    checkpoint = find_checkpoint(run_dir)
+    return {key: checkpoint.read(key) for key in checkpoint.tensors if not key.startswith("task/")}

@@ -71,17 +71,18 @@ def record_reference(config: Config, folder: Path, steps: int) -> Reference:
     plain = config.replace(train={"recompute": "none", "compile": False}).model_copy(
         update={"distributed": alone}
     )
-    return Reference(folder, _trace(plain, folder, steps, is_reference=True))
+    return Reference(folder, trace_job(plain, folder, steps, is_reference=True))
 
 
 def compare(config: Config, nproc: int, reference: Reference) -> Verdict:
     arguments = config, reference.folder, len(reference.trace.losses), False
     device = device_type(config.distributed.device)
-    trace = _trace(*arguments) if nproc == 1 else launch(_trace, nproc, *arguments, device=device)[0]
+    trace = trace_job(*arguments) if nproc == 1 else launch(trace_job, nproc, *arguments, device=device)[0]
     return judge(config.distributed.resolve(nproc).describe(), reference.trace, trace)
 
 
-def _trace(config: Config, folder: Path, steps: int, is_reference: bool) -> Trace:
+def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> Trace:
+    """On every rank: run the job, and write the reference to `folder` or compare with the one there."""
     with start_runtime(config) as runtime:
         resolved = resolve(config, runtime.world_size)
         if without_dropout := getattr(resolved.provider, "without_dropout", None):

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+import torch
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+from meshwright.errors import InputError
+from meshwright.runtime.session import start_runtime
+from meshwright.train.assemble import build_model, fill_model
+from meshwright.train.resolve import resolve
+from tests.reference import plain_training, row_loss, saved_model
+from tests.support import DENSE, SPARSE, curve, stored_tensors, tiny_job, train, uneven_rows, write_rows
+
+MIXTRAL = DENSE | {"model_type": "mixtral", "num_local_experts": 4, "tie_word_embeddings": False}
+BIASED = DENSE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False, "pad_token_id": 3}
+
+
+def from_source(tmp_path, rows, size, steps, **model):
+    return tiny_job(
+        tmp_path / "run",
+        arch={},
+        model={"source": str(tmp_path / "source"), **model},
+        data={
+            "train": write_rows(tmp_path / "rows.jsonl", rows),
+            "eval": None,
+            "pack": False,
+            "shuffle": False,
+        },
+        train={"global_batch_size": size, "steps": steps},
+        schedule={"name": "constant", "warmup_steps": 0},
+    )
+
+
+def supervised_rows(count):
+    return [row for row in uneven_rows(2 * count) if set(row["labels"][1:]) != {-100}][:count]
+
+
+@pytest.mark.parametrize(
+    "arch", [DENSE, BIASED, SPARSE, MIXTRAL], ids=["tied", "biased", "qwen3_moe", "mixtral"]
+)
+def test_ten_steps_on_uneven_rows_match_transformers_and_adamw(tmp_path, arch):
+    reference, rows = saved_model(tmp_path / "source", arch), supervised_rows(50)
+    balancing = {"balancing": "none"} if arch["model_type"] != "llama" else {}
+    lines = train(from_source(tmp_path, rows, 5, 10, **balancing))
+    expected = plain_training(reference, [rows[i : i + 5] for i in range(0, 50, 5)], lr=1e-3, max_norm=0.5)
+    assert min(expected[1::2]) > 0.5  # Clipping is active.
+    assert curve(lines) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_auxiliary_loss_is_transformers_on_each_sequence_alone(tmp_path):
+    arch = MIXTRAL | {"num_hidden_layers": 2, "router_aux_loss_coef": 0.5}
+    reference, rows = saved_model(tmp_path / "source", arch), supervised_rows(15)
+
+    def with_aux(model, row):
+        loss, tokens, outputs = row_loss(model, row, output_router_logits=True)
+        by_layer = [load_balancing_loss_func((logits,), 4, 2) for logits in outputs.router_logits]
+        return loss + 0.5 * tokens * sum(by_layer) / 2, tokens, outputs
+
+    lines = train(from_source(tmp_path, rows, 5, 3))
+    expected = plain_training(reference, [rows[:5], rows[5:10], rows[10:]], 1e-3, 0.5, with_aux)
+    assert [
+        x for line in lines for x in (line["loss"] + line["aux_loss"], line["grad_norm"])
+    ] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_load_and_bias_count_each_real_token_once(tmp_path, recompute):
+    reference, rows = saved_model(tmp_path / "source", MIXTRAL), supervised_rows(5)
+    routed = [row_loss(reference, row, output_router_logits=True)[2].router_logits for row in rows]
+    choices = [torch.cat(layer).topk(2).indices.flatten() for layer in zip(*routed, strict=True)]
+    load = torch.stack([layer.bincount(minlength=4) for layer in choices]).float()
+
+    config = from_source(tmp_path, rows, 5, 1, balancing="bias").replace(train={"recompute": recompute})
+    (line,) = train(config)
+    assert line["experts/max_load"] == pytest.approx((load / load.mean(1, keepdim=True)).max().item())
+    stored = stored_tensors(config.run.dir)
+    biases = torch.stack(
+        [stored[f"model/model.layers.{layer}.mlp.gate.balancing_bias"] for layer in range(5)]
+    )
+    torch.testing.assert_close(biases, 1e-3 * (load.mean(1, keepdim=True) - load).sign())
+
+
+@pytest.fixture
+def pair(tmp_path):
+    reference, config = (
+        saved_model(tmp_path / "source", DENSE),
+        from_source(tmp_path, supervised_rows(2), 1, 1),
+    )
+    with start_runtime(config) as runtime:
+        model = build_model(resolve(config, 1), runtime)
+        fill_model(model, 0, runtime)
+        yield model.stages[0], reference
+
+
+def test_packed_documents_do_not_attend_to_each_other(pair):
+    decoder, reference = pair
+    ids = torch.arange(12)[None]
+    positions, mask = torch.tensor([[*range(4), *range(6), 0, 0]]), torch.tensor([[1] * 10 + [0] * 2])
+    logits = decoder(input_ids=ids, position_ids=positions, attention_mask=mask)["logits"]
+    apart = torch.cat([reference(ids[:, :4]).logits, reference(ids[:, 4:10]).logits], 1)
+    torch.testing.assert_close(logits[:, :10], apart, rtol=1e-4, atol=1e-5)
+
+
+def test_log_probabilities_are_those_of_the_targets(pair):
+    decoder, reference = pair
+    ids, targets = torch.tensor([[5, 6, 7]]), torch.tensor([[9, -100, 200]])
+    found = decoder(input_ids=ids, targets=targets, output="logprobs")["logprobs"]
+    expected = reference(ids).logits.log_softmax(-1)[0]
+    assert found[0].tolist() == pytest.approx([expected[0, 9].item(), 0, expected[2, 200].item()], rel=1e-5)
+
+
+@torch.no_grad()
+def test_the_key_value_cache_gives_the_logits_of_a_whole_pass(pair):
+    decoder, reference = pair
+    ids, cache = torch.arange(20, 40), []
+    found = [decoder.next_logits(part, cache) for part in (ids[:3], *ids[3:].split(1))]
+    torch.testing.assert_close(torch.stack(found), reference(ids[None]).logits[0, 2:], rtol=1e-4, atol=1e-5)
+
+
+def test_an_id_outside_the_vocabulary_is_named(pair):
+    with pytest.raises(InputError, match="targets holds 257"):
+        pair[0](input_ids=np.array([[1]]), targets=np.array([[257]]))

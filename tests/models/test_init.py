@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from meshwright.models.init import init_normal, init_uniform
+from meshwright.runtime.shards import Box, Shard
+
+
+def drawn(shape, box=None, name="w", seed=0, init=init_normal):
+    box = box or Box.whole(shape)
+    shard = Shard(name, shape, box.start, torch.empty(box.size))
+    init(shard, seed, 0.5)
+    return shard.local
+
+
+@pytest.mark.parametrize(
+    ("shape", "box"),
+    [
+        ((700, 300), Box((217, 100), (300, 7))),
+        ((200_000,), Box((65_000,), (70_000,))),
+        ((4, 300, 300), Box((1, 150, 0), (2, 150, 300))),
+        ((3, 5), Box((3, 0), (0, 5))),
+        ((), Box((), ())),
+    ],
+)
+def test_a_part_is_the_same_as_that_part_of_the_whole(shape, box):
+    assert torch.equal(drawn(shape, box), drawn(shape)[box.slices])
+
+
+def test_blocks_names_and_seeds_differ_and_the_spread_is_right():
+    whole = drawn((2, 1 << 16))
+    assert not torch.equal(whole[0], whole[1])
+    assert not torch.equal(whole, drawn((2, 1 << 16), name="v"))
+    assert not torch.equal(whole, drawn((2, 1 << 16), seed=1))
+    assert whole.std().item() == pytest.approx(0.5, rel=0.01)
+    assert drawn((1 << 16,), init=init_uniform).aminmax() == pytest.approx((-0.5, 0.5), abs=1e-3)
+
+
+def test_a_seed_means_the_same_weights_in_every_release():
+    assert drawn((3,)).tolist() == pytest.approx([0.66011089, -0.44350097, 0.87071186], rel=1e-6)

@@ -1,0 +1,26 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from meshwright.models.losses import cross_entropy_sum
+from meshwright.runtime.device import Kernels
+from meshwright.runtime.mesh import Axis
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 23])
+def test_the_chunked_loss_equals_the_plain_one_and_survives_a_second_backward(tokens):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(tokens, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
+    targets, sizes = torch.randint(11, (tokens,)), []
+
+    def matmul(a, b):
+        sizes.append((len(a), b.shape[1]))
+        return a @ b
+
+    found = 0.3 * cross_entropy_sum(hidden, weight, targets, Kernels(matmul=matmul, loss_chunk=5), Axis())
+    expected = 0.3 * F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+    gradients = torch.autograd.grad(expected, (hidden, weight))
+    torch.testing.assert_close(found, expected)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(found, (hidden, weight), retain_graph=True), gradients)
+    assert all(rows <= 5 for rows, columns in sizes if columns == 11)

@@ -1,0 +1,119 @@
+import os
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from meshwright.config import DistributedConfig
+from meshwright.errors import InputError
+from meshwright.launch.local import launch
+from meshwright.runtime import device, environment
+from meshwright.runtime.session import start_runtime
+
+CPU = DistributedConfig(device="cpu")
+
+
+def test_one_process_needs_no_group_and_its_axes_are_absent():
+    with start_runtime(CPU) as runtime:
+        assert not dist.is_initialized()
+        assert (runtime.mesh.tp.rank, runtime.mesh["dp"].size, runtime.mesh.ep.group) == (0, 1, None)
+        assert (runtime.all_reduce(3, "sum"), runtime.all_reduce([1.5, 2], "max")) == (3, [1.5, 2])
+        assert runtime.all_gather(torch.ones(2, 3)).shape == (2, 3)
+        with pytest.raises(ValueError, match="mean, sum, max, min"):
+            runtime.all_reduce(1, "product")
+
+
+def _collectives():
+    before = environment.get_rank(), environment.get_world_size()
+    for _ in range(2):  # A second start in the same process.
+        with start_runtime(DistributedConfig(device="cpu", tp=2, timeout_sec=77)) as runtime:
+            rank, tensor = runtime.rank, torch.tensor([float(runtime.rank)])
+            found = {
+                "before": before,
+                "place": (runtime.mesh.dp.rank, runtime.mesh.tp.rank),
+                "sum": runtime.all_reduce(2**60 + rank, "sum"),
+                "mean": runtime.all_reduce(rank),
+                "list": runtime.all_reduce([rank, -rank / 2], "min", "tp"),
+                "tensor": runtime.all_reduce(tensor, "max", runtime.mesh.dp.group).tolist(),
+                "untouched": tensor.item(),
+                "gather": runtime.all_gather(torch.full((rank, 1), rank)).tolist(),
+                "timeout": runtime.mesh.tp.group._get_backend(runtime.device).options._timeout,
+            }
+        assert not dist.is_initialized()
+    return found
+
+
+def test_collectives_reduce_over_the_axis_and_return_the_kind_given():
+    assert launch(_collectives, 4)[2] == {
+        "before": (2, 4),
+        "place": (1, 0),
+        "sum": 2**62 + 6,
+        "mean": 1.5,
+        "list": [2, -1.5],
+        "tensor": [2.0],
+        "untouched": 2.0,
+        "gather": [[1], [2], [2], [3], [3], [3]],
+        "timeout": timedelta(seconds=77),
+    }
+
+
+def _adopt():
+    dist.init_process_group("gloo")
+    with start_runtime(CPU) as runtime:
+        total = runtime.all_reduce(1, "sum")
+    survives = dist.is_initialized()
+    dist.destroy_process_group()
+    return total, survives
+
+
+def test_a_group_that_exists_is_adopted_and_left_standing():
+    assert launch(_adopt, 2) == [(2, True)] * 2
+
+
+def _fail_on_one():
+    with start_runtime(CPU) as runtime:
+        try:
+            with runtime.together():
+                if os.environ["RANK"] == "1":
+                    raise InputError("only here")
+        except InputError as error:
+            return str(error)
+    return None
+
+
+def test_an_error_on_one_rank_is_raised_on_all():
+    assert launch(_fail_on_one, 2) == ["only here"] * 2
+
+
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
+def test_nccl_on_cpu_falls_back_to_gloo_with_a_warning(backend):
+    with pytest.warns(UserWarning, match="NCCL"):
+        assert device.choose_backend(backend, torch.device("cpu")) == "gloo"
+
+
+def test_the_backend_follows_the_device(monkeypatch):
+    monkeypatch.setitem(dist.Backend.default_device_backend_map, "xla", "its-own")
+    found = [device.choose_backend("auto", torch.device(kind)) for kind in ("cpu", "cuda", "xla")]
+    assert found == ["gloo", "nccl", "its-own"]
+
+
+def test_a_device_or_backend_that_is_not_here_is_refused():
+    with pytest.raises(InputError, match="device='tpu' is not available"):
+        start_runtime(DistributedConfig(device="tpu"))
+    with pytest.raises(InputError, match="backend='glue'"):
+        start_runtime(DistributedConfig(device="cpu", backend="glue"))
+
+
+def test_srun_tasks_are_ranks_and_a_batch_script_is_not():
+    batch = {
+        "SLURM_PROCID": "5",
+        "SLURM_NTASKS": "8",
+        "SLURM_JOB_ID": "42",
+        "SLURM_JOB_NODELIST": "gpu[01-03,7],x",
+    }
+    assert environment.find_place(batch) == environment.Place()
+    place = environment.find_place(batch | {"SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"})
+    assert (place.rank, place.local_rank, place.world_size, place.host) == (5, 1, 8, "gpu01")
+    inner = environment.find_place(batch | {"SLURM_STEP_NUM_TASKS": "8", "RANK": "9", "WORLD_SIZE": "16"})
+    assert (inner.rank, inner.world_size) == (9, 16)

@@ -1,0 +1,77 @@
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from tests.support import DENSE, SPARSE, assert_same_run, curve, stored_tensors, tiny_job, train
+
+BFLOAT16 = {"param_dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (1, {}),
+        (2, {"reduce_dtype": "bfloat16"}),
+        (2, {"ep": 2}),
+        (4, {"tp": 2, "pp": 2, "pp_schedule": "zbv"}),
+    ],
+    ids=str,
+)
+def test_bfloat16_follows_float32_and_keeps_float32_weights(tmp_path, ranks, layout):
+    exact = train(tiny_job(tmp_path / "exact", SPARSE, train={"steps": 4}))
+    rounded = train(
+        tiny_job(tmp_path / "run", SPARSE, train={"steps": 4}, distributed=BFLOAT16 | layout), ranks
+    )
+    assert curve(rounded, "loss") != curve(exact, "loss")
+    assert curve(rounded, "loss") == pytest.approx(curve(exact, "loss"), rel=5e-3)
+    assert curve(rounded, "grad_norm") == pytest.approx(curve(exact, "grad_norm"), rel=0.1)
+    assert {tensor.dtype for tensor in stored_tensors(tmp_path / "run").values()} == {torch.float32}
+
+
+def test_without_float32_weights_small_updates_still_add_up(tmp_path):
+    """Norm weights start at 1, where bfloat16's steps are forty times these updates."""
+    sections = {"train": {"steps": 20}, "optimizer": {"lr": 1e-4, "fp32_main_params": False}}
+    train(tiny_job(tmp_path, distributed=BFLOAT16, **sections))
+    norms = torch.cat([t for key, t in stored_tensors(tmp_path).items() if key.endswith("norm.weight")])
+    assert norms.dtype == torch.bfloat16
+    assert (norms != 1).any()
+
+
+@pytest.mark.parametrize(("recipe", "ranks"), [("tensorwise", 1), ("rowwise", 2)])
+def test_emulated_float8_follows_float32(tmp_path, recipe, ranks):
+    arch = DENSE | {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    exact = train(tiny_job(tmp_path / "exact", arch, train={"steps": 4}))
+    rounded = train(tiny_job(tmp_path / "run", arch, train={"steps": 4, "float8": recipe}), ranks)
+    assert curve(rounded, "loss") != pytest.approx(curve(exact, "loss"), rel=1e-5)
+    assert curve(rounded, "loss") == pytest.approx(curve(exact, "loss"), rel=1e-2)
+    assert curve(rounded, "grad_norm") == pytest.approx(curve(exact, "grad_norm"), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("arch", "recompute"), [(DENSE, "none"), (DENSE, "selective"), (SPARSE | {"mlp_only_layers": []}, "full")]
+)
+def test_all_blocks_and_batches_share_one_graph_without_breaks(tmp_path, monkeypatch, arch, recompute):
+    graphs = []
+
+    def tracing(function):  # Forward and backward are traced as for a GPU, but no C++ is built.
+        return real_compile(
+            function, backend=lambda graph, inputs: graphs.append(graph) or aot_eager(graph, inputs)
+        )
+
+    real_compile, aot_eager = torch.compile, torch._dynamo.lookup_backend("aot_eager")
+    monkeypatch.setattr(torch, "compile", tracing)
+    torch._dynamo.reset()
+    counters.clear()
+    config = tiny_job(
+        tmp_path / "a", arch, data={"eval": None}, train={"recompute": recompute, "global_batch_size": 8}
+    )
+    compiled = train(config.replace(train={"compile": True}))
+    assert (len(graphs), dict(counters["graph_break"])) == (1, {})
+    assert curve(compiled) == pytest.approx(
+        curve(train(config.replace(run={"dir": str(tmp_path / "b")}))), rel=1e-4
+    )
+
+
+@pytest.mark.timeout(900)
+def test_compiled_blocks_are_the_same_run_under_fsdp_and_tensor_parallel():
+    assert_same_run(tiny_job(train={"compile": True}, distributed={"tp": 2}), 4)
