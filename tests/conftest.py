@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+# The models are tiny, and on a busy machine idle threads spin for far longer than the work takes.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache_and_no_network(tmp_path_factory):

@@ -24,11 +24,12 @@ STEPS = 3
 PAGE = """\
 # The matrix of layouts
 
-`make matrix` writes this page. It runs the checks of [`meshwright verify`](layouts.md#verify) for {steps} steps on
+`make matrix` writes this page. It runs the checks of [`meshwright verify`](layouts.md#verify)
+for {steps} steps on
 every way to factor each number of ranks into `pp`, `dp_replicate`, `dp_shard`, `cp` and `tp`, and for a model
 with experts on every `ep` that fits each of those. The 32-rank rows set all six to 2, under each schedule.
 
-The models are tiny, with vocabulary 257, packed rows of uneven length, 7 sequences a step and clipping active.
+The models are tiny: vocabulary 257, packed rows of uneven length, 7 sequences a step and clipping active.
 Pipeline schedules, tied and untied embeddings and the two kinds of balancing take turns. Differences are
 relative to one process, in float32, and the limit is 1e-4. Run with torch {torch} on CPU over gloo.
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -48,14 +50,25 @@ def test_onednn_products_equal_plain_ones(sizes):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("counts", [[3, 0, 5], [0, 0, 0]])
-def test_grouped_products_take_odd_sizes_and_empty_groups(counts):
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        products.grouped_linear,
+        products.looped_linear,
+        partial(products.looped_linear, onednn=torch.backends.mkldnn.is_available()),
+    ],
+)
+@pytest.mark.parametrize("counts", [[3, 0, 270], [0, 0, 0]])
+def test_grouped_products_take_odd_sizes_and_empty_groups(kernel, counts):
     torch.manual_seed(0)
-    x, weights = torch.randn(sum(counts), 7, requires_grad=True), torch.randn(3, 5, 7, requires_grad=True)
-    found = products.grouped_linear(x, weights, torch.tensor(counts).cumsum(0, dtype=torch.int32))
+    x, weights = (
+        torch.randn(sum(counts), 127, requires_grad=True),
+        torch.randn(3, 129, 127, requires_grad=True),
+    )
+    found = kernel(x, weights, torch.tensor(counts).cumsum(0, dtype=torch.int32))
     expected = torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts), weights, strict=True)])
-    results = [(out, *torch.autograd.grad(out.square().sum(), (x, weights))) for out in (found, expected)]
-    torch.testing.assert_close(*results)
+    results = [(out, *torch.autograd.grad(out.square().mean(), (x, weights))) for out in (found, expected)]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def test_the_gpu_grouped_product_needs_no_value_on_the_host():

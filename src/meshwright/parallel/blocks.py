@@ -14,7 +14,17 @@ from meshwright.parallel.splits import holds_experts
 from meshwright.runtime.private import mark_rows_dynamic
 
 # Costly to run again. `topk` is kept so that backward sees the routing that forward chose.
-_KEPT = ("mm", "addmm", "matmul", "_grouped_mm", "attention", "_varlen_attn", "topk", "convolution")
+_KEPT = (
+    "mm",
+    "addmm",
+    "matmul",
+    "_grouped_mm",
+    "grouped",
+    "attention",
+    "_varlen_attn",
+    "topk",
+    "convolution",
+)
 
 
 def repeated_blocks(module: nn.Module) -> list[nn.Module]:

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -29,6 +30,7 @@ class Kernels:
     matmul: products.Matmul = torch.mm
     linear: Callable[[Tensor, Tensor], Tensor] = F.linear
     attention: Callable[[Tensor, Tensor, Tensor, Spans, int | None], Tensor] = portable_attention
+    grouped: Callable[[Tensor, Tensor, Tensor], Tensor] = products.looped_linear
     loss_chunk: int = 4096
     """Tokens whose logits exist at once."""
 
@@ -39,11 +41,12 @@ def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
         and dtype == torch.bfloat16
         and torch.cuda.get_device_capability(device) >= (8, 0)
     ):
-        return Kernels(attention=flash_attention)
+        return Kernels(attention=flash_attention, grouped=products.grouped_linear)
     if device.type != "cpu":
         return Kernels()
     if _mkl_is_slow():
-        return Kernels(products.onednn_matmul, products.onednn_linear, cpu_attention, 512)
+        grouped = partial(products.looped_linear, onednn=True)
+        return Kernels(products.onednn_matmul, products.onednn_linear, cpu_attention, grouped, 512)
     return Kernels(attention=cpu_attention, loss_chunk=512)
 
 

@@ -1,6 +1,7 @@
 """Matrix products through oneDNN, and grouped products for experts."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -55,6 +56,49 @@ class _Linear(torch.autograd.Function):
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` for `[tokens, features]`."""
     return _Linear.apply(x, weight)
+
+
+def _padded_groups(rows: Tensor, ends: Tensor) -> Iterator[tuple[Tensor, int]]:
+    """Each group and its length. oneDNN builds a kernel for each new size, so lengths are rounded up."""
+    for start, end in itertools.pairwise([0, *ends.tolist()]):
+        extra = (start - end) % 32 if end - start > 32 else 0
+        yield F.pad(rows[start:end], (0, 0, 0, extra)) if extra else rows[start:end], end - start
+
+
+@torch.library.custom_op("meshwright::grouped", mutates_args=())
+def _grouped(x: Tensor, weights: Tensor, ends: Tensor, onednn: bool) -> Tensor:
+    matmul, groups = _onednn_matmul if onednn else torch.mm, _padded_groups(x, ends)
+    return torch.cat(
+        [matmul(rows, weight.T)[:count] for (rows, count), weight in zip(groups, weights, strict=True)]
+    )
+
+
+@torch.library.custom_op("meshwright::grouped_weight_gradient", mutates_args=())
+def _grouped_weight_gradient(grad: Tensor, x: Tensor, ends: Tensor, onednn: bool) -> Tensor:
+    pairs = zip(_padded_groups(grad, ends), _padded_groups(x, ends), strict=True)
+    return torch.stack([(_onednn_matmul if onednn else torch.mm)(g.T, rows) for (g, _), (rows, _) in pairs])
+
+
+def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.onednn = inputs[3]
+
+
+def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weights, ends), grad = ctx.saved_tensors, grad.contiguous()
+    grad_x = _grouped(grad, weights.mT, ends, ctx.onednn) if ctx.needs_input_grad[0] else None
+    grad_weights = _grouped_weight_gradient(grad, x, ends, ctx.onednn) if ctx.needs_input_grad[1] else None
+    return grad_x, grad_weights, None, None
+
+
+_grouped.register_autograd(_grouped_backward, setup_context=_save_grouped)
+_grouped.register_fake(lambda x, weights, *_: x.new_empty(x.shape[0], weights.shape[1]))
+_grouped_weight_gradient.register_fake(lambda g, x, ends, _: x.new_empty(len(ends), g.shape[1], x.shape[1]))
+
+
+def looped_linear(x: Tensor, weights: Tensor, ends: Tensor, onednn: bool = False) -> Tensor:
+    """`grouped_linear` one group at a time. Unlike torch's, it compiles in float32 and can use oneDNN."""
+    return _grouped(x, weights, ends, onednn)
 
 
 def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright.config.architecture import Architecture
+from meshwright.models.decoder.elementwise import swiglu
 from meshwright.models.decoder.layers import Setting
 from meshwright.models.decoder.stream import Positions
 from meshwright.parallel.collectives import gather_over, sum_over
 from meshwright.parallel.expert import run_experts
 from meshwright.parallel.splits import split_parameter
 from meshwright.runtime.mesh import Axis
-from meshwright.runtime.products import grouped_linear
 
 
 class Router(nn.Module):
@@ -38,16 +38,17 @@ class Router(nn.Module):
 
 
 class Experts(nn.Module):
-    def __init__(self, arch: Architecture) -> None:
+    def __init__(self, arch: Architecture, setting: Setting) -> None:
         super().__init__()
+        self.grouped = setting.kernels.grouped
         self.gate_proj = nn.Parameter(torch.empty(arch.experts, arch.expert_size, arch.hidden_size))
         self.up_proj = nn.Parameter(torch.empty(arch.experts, arch.expert_size, arch.hidden_size))
         self.down_proj = nn.Parameter(torch.empty(arch.experts, arch.hidden_size, arch.expert_size))
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         ends = counts.cumsum(0, dtype=torch.int32)
-        gate, up = grouped_linear(rows, self.gate_proj, ends), grouped_linear(rows, self.up_proj, ends)
-        return grouped_linear(F.silu(gate) * up, self.down_proj, ends)
+        gate, up = self.grouped(rows, self.gate_proj, ends), self.grouped(rows, self.up_proj, ends)
+        return self.grouped(swiglu(gate, up), self.down_proj, ends)
 
 
 class SparseFeedForward(nn.Module):
@@ -55,7 +56,7 @@ class SparseFeedForward(nn.Module):
         super().__init__()
         self.setting = setting
         self.gate = Router(arch, biased)
-        self.experts = Experts(arch)
+        self.experts = Experts(arch, setting)
 
     def split(self) -> None:
         for name in ("gate_proj", "up_proj", "down_proj"):

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright.config.architecture import Architecture
-from meshwright.models.decoder.rope import rotate
+from meshwright.models.decoder.elementwise import RMSNorm, rotate, swiglu
 from meshwright.models.decoder.stream import Positions
 from meshwright.parallel.collectives import gather_over
 from meshwright.parallel.tensor import TensorParallel, split_columns, split_row_weights
@@ -77,8 +76,8 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(arch.hidden_size, arch.kv_heads * arch.head_dim, arch.qkv_bias)
         self.v_proj = nn.Linear(arch.hidden_size, arch.kv_heads * arch.head_dim, arch.qkv_bias)
         self.o_proj = nn.Linear(arch.heads * arch.head_dim, arch.hidden_size, arch.output_bias)
-        self.q_norm = nn.RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
-        self.k_norm = nn.RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
+        self.q_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
         self.kv_of_head: list[int] | None = None
 
     def split(self) -> None:
@@ -125,4 +124,4 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, at: Positions) -> tuple[Tensor, None]:
         gate, up = project(x, [self.gate_proj, self.up_proj], self.setting)
-        return project_back(F.silu(gate) * up, self.down_proj, self.setting), None
+        return project_back(swiglu(gate, up), self.down_proj, self.setting), None

@@ -11,6 +11,7 @@ from meshwright.config.architecture import Architecture
 from meshwright.config.batches import share
 from meshwright.errors import InputError
 from meshwright.models import losses
+from meshwright.models.decoder.elementwise import RMSNorm
 from meshwright.models.decoder.experts import SparseFeedForward, balancing_loss
 from meshwright.models.decoder.layers import Attention, FeedForward, KeyValues, Setting
 from meshwright.models.decoder.rope import frequencies
@@ -27,9 +28,9 @@ from meshwright.runtime.mesh import Axis
 class Block(nn.Module):
     def __init__(self, arch: Architecture, layer: int, setting: Setting, biased: bool) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(arch.hidden_size, arch.norm_eps)
+        self.input_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps)
         self.self_attn = Attention(arch, layer, setting)
-        self.post_attention_layernorm = nn.RMSNorm(arch.hidden_size, arch.norm_eps)
+        self.post_attention_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps)
         is_sparse = layer in arch.sparse_layers
         self.mlp = SparseFeedForward(arch, setting, biased) if is_sparse else FeedForward(arch, setting)
 
@@ -45,7 +46,7 @@ class Body(nn.Module):
     def __init__(self, blocks: dict[str, Block]) -> None:
         super().__init__()
         self.embed_tokens: nn.Embedding
-        self.norm: nn.RMSNorm
+        self.norm: RMSNorm
         self.layers: Any = nn.ModuleDict(blocks)
 
 
@@ -76,7 +77,7 @@ class Decoder(nn.Module):
         if stage.is_first or (stage.is_last and arch.tied):
             self.model.embed_tokens = nn.Embedding(arch.vocab_size, arch.hidden_size)
         if stage.is_last:
-            self.model.norm = nn.RMSNorm(arch.hidden_size, arch.norm_eps)
+            self.model.norm = RMSNorm(arch.hidden_size, arch.norm_eps)
             if not arch.tied:
                 self.lm_head = nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
 

@@ -42,9 +42,3 @@ def _yarn_scale(rope: Rope) -> float:
     return (
         scale(rope.mscale) / scale(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else scale(1)
     )
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [tokens, heads, dim], and `cos` and `sin` are [tokens, 1, dim / 2]."""
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)], dim=-1)

@@ -1,0 +1,82 @@
+"""RMSNorm, SwiGLU and the rotary turn, each with a backward that is written out.
+
+Autograd would keep an intermediate of each and pass over memory about twice as often. A compiled block takes
+the plain formula instead, since the compiler fuses it.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # In half precision the statistics need float32, and accelerators have a kernel that does this.
+        if torch.compiler.is_compiling() or x.dtype != torch.float32:
+            return super().forward(x)
+        return _Norm.apply(x, self.weight, self.eps)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up if torch.compiler.is_compiling() else _SwiGLU.apply(gate, up)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`x` is [tokens, heads, dim], and `cos` and `sin` are [tokens, 1, dim / 2]."""
+    if not torch.compiler.is_compiling():
+        return _Rotate.apply(x, cos, sin)
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / len(weight) + eps).rsqrt()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, scale = ctx.saved_tensors
+        product = (grad * x).flatten(0, -2)
+        grad_weight = scale.flatten() @ product if ctx.needs_input_grad[1] else None
+        along_x = (product @ weight).view_as(scale) * scale.square() / len(weight)
+        grad_x = torch.mul(grad, weight, out=product.view(grad.shape)).addcmul_(x, along_x, value=-1)
+        return grad_x.mul_(scale), grad_weight, None
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        grad_gate = grad * up
+        torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
+        return grad_gate, F.silu(gate).mul_(grad)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turn(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turn(grad, cos, sin, -1), None, None
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    out = x * torch.cat([cos, cos], dim=-1)
+    (a, b), (out_a, out_b) = x.chunk(2, dim=-1), out.chunk(2, dim=-1)
+    out_a.addcmul_(b, sin, value=-sign)
+    out_b.addcmul_(a, sin, value=sign)
+    return out
