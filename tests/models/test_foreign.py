@@ -7,7 +7,7 @@ from meshwright.models.foreign import TransformersProvider
 from meshwright.runtime.shards import Shard
 from meshwright.train.trainer import Trainer
 from meshwright.weights.source import open_source
-from tests.support import assert_same_run, train
+from tests.support import assert_same_run, run_command, train
 from tests.weights import tiny
 
 MODELS = {
@@ -79,6 +79,19 @@ def test_dropout_acts_in_training(tmp_path):
     source = tiny.save_model(tmp_path / "source", "gpt2")
     lines = train(tiny.job(tmp_path, source, optimizer={"lr": 0}))
     assert lines[0]["loss"] != pytest.approx(lines[-1]["eval/loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma2", "mamba"])
+def test_greedy_text_is_that_of_transformers(tmp_path, name):
+    source = tiny.save_model(tmp_path / "source", name, **MODELS[name] | {"vocab_size": 256})
+    train(tiny.job(tmp_path, source, optimizer={"lr": 0}, data={"tokenizer": "bytes"}))
+    model, ids = tiny.load_model(source), list(b"hi")
+    for _ in range(8):
+        ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+    options = "--prompt", "hi", "--max-tokens", 8, "--temperature", 0
+    status, output = run_command("generate", tmp_path / "run", *options)
+    assert status == 0
+    assert bytes(ids[2:]).decode(errors="replace") in output
 
 
 @pytest.mark.parametrize(

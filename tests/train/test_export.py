@@ -13,6 +13,7 @@ from meshwright.models.provider import ModelProvider
 from meshwright.runtime.session import start_runtime
 from meshwright.train import export
 from meshwright.train.export import export_run
+from meshwright.train.language import LanguageTask
 from meshwright.train.trainer import Trainer
 from meshwright.weights import folder
 from meshwright.weights.mappers import Chain, Rename, Transpose
@@ -240,7 +241,9 @@ class BigramProvider(ModelProvider):
 
 def test_a_users_provider_exports_through_the_inverse_of_its_mapper(tmp_path):
     with Trainer(
-        tiny.job(tmp_path, None, export={"dir": str(tmp_path / "out")}), model=BigramProvider()
+        tiny.job(tmp_path, None, export={"dir": str(tmp_path / "out")}),
+        model=BigramProvider(),
+        task=LanguageTask(),
     ) as trainer:
         trainer.fit()
     trained = find_checkpoint(tmp_path / "run").read("model/table")

@@ -66,7 +66,7 @@ class TransformersProvider(ModelProvider):
     def build(self, stage: Stage, runtime: Runtime) -> nn.Module:
         model = self._construct()
         model.__class__ = _trainable_class(model.__class__)
-        model.uses_dropout = self._dropout
+        model.uses_dropout, model.max_positions = self._dropout, self.max_positions
         return model.train()
 
     def pretrained_tensors(self) -> dict[str, LazyTensor]:
@@ -108,7 +108,9 @@ class CausalModel(nn.Module):
     """Mixed into the model's class, so that it is called like the built-in decoder and keeps its names."""
 
     uses_dropout: bool
-    takes_positions: bool
+    arguments: set[str]
+    """Those that the model's own `forward` names."""
+    max_positions: int | None
     device: torch.device
 
     def forward(
@@ -123,7 +125,7 @@ class CausalModel(nn.Module):
         # Given a mask or a cache, Transformers lets packed documents attend to each other. No mask is
         # needed: padding comes last, where no real token sees it.
         inputs = {"input_ids": self._tensor(input_ids)}
-        if position_ids is not None and self.takes_positions:
+        if position_ids is not None and "position_ids" in self.arguments:
             inputs["position_ids"] = self._tensor(position_ids)
         logits = super().forward(**inputs, use_cache=False, return_dict=True).logits
         if targets is None or output == "logits":
@@ -131,6 +133,18 @@ class CausalModel(nn.Module):
         targets = self._tensor(targets)
         losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
         return {"logprobs": -losses.view_as(targets)} if output == "logprobs" else {"loss_sum": losses.sum()}
+
+    def next_logits(self, ids: torch.Tensor, cache: list[Any]) -> torch.Tensor:
+        """Generation in one process: append `ids` to the text that `cache` holds, which starts as `[]`."""
+        text, past = (torch.cat([cache[0], ids]), cache[1]) if cache else (ids, None)
+        if self.max_positions and len(text) > self.max_positions:
+            raise InputError(f"The text outgrows the model's {self.max_positions} positions; ask for less.")
+        key = next((name for name in ("cache", "past_key_values") if name in self.arguments), "")
+        # A model that has no cache under either name reads the whole text again.
+        inputs = {"input_ids": text[None]} if past is None else {"input_ids": ids[None], key: past}
+        outputs = super().forward(**inputs, use_cache=True, return_dict=True)
+        cache[:] = text, outputs.get(key)
+        return outputs.logits[0, -1]
 
     def train(self, mode: bool = True) -> "CausalModel":
         return super().train(mode and self.uses_dropout)
@@ -178,5 +192,5 @@ def _known_keys(settings: Any) -> set[str]:
 
 @functools.cache
 def _trainable_class(base: type[nn.Module]) -> type[CausalModel]:
-    takes_positions = "position_ids" in inspect.signature(base.forward).parameters
-    return type(base.__name__, (CausalModel, base), {"takes_positions": takes_positions})
+    arguments = set(inspect.signature(base.forward).parameters)
+    return type(base.__name__, (CausalModel, base), {"arguments": arguments})
