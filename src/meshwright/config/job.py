@@ -8,7 +8,7 @@ from meshwright.config.checkpoint import CheckpointConfig
 from meshwright.config.data import DataConfig
 from meshwright.config.distributed import DistributedConfig
 from meshwright.config.export import ExportConfig
-from meshwright.config.log import LogConfig
+from meshwright.config.log import LogConfig, ProfileConfig
 from meshwright.config.lora import LoraConfig, Pattern
 from meshwright.config.section import Count, Fraction, NonNegative, Number, Positive, Section
 from meshwright.config.slurm import SlurmConfig
@@ -168,6 +168,8 @@ class CodeConfig(Section):
     """A function from an optimizer and the total steps to a torch scheduler."""
     callbacks: list[Reference] = []
     """`Callback`s."""
+    trackers: list[Reference] = []
+    """`Tracker`s."""
     path: str = "."
     """Where modules are looked for first. In a job file, the file's own folder by default."""
 
@@ -184,6 +186,7 @@ class Config(Section):
     distributed: DistributedConfig = Field(default_factory=DistributedConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+    profile: ProfileConfig = Field(default_factory=ProfileConfig)
     code: CodeConfig = Field(default_factory=CodeConfig)
     lora: LoraConfig | None = None
     export: ExportConfig = Field(default_factory=ExportConfig)

@@ -1,9 +1,12 @@
 """This rank's share of each global batch, cut into micro-batches and prepared ahead of the step."""
 
+import os
+import signal
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +21,7 @@ from meshwright.errors import InputError
 from meshwright.runtime.seeds import seed_host
 
 _AHEAD = 2
+_Plain = str | bytes | int | float | None
 
 
 @dataclass(frozen=True)
@@ -71,19 +75,31 @@ def take_rows(tree: Any, rows: slice | int, total: int, strict: bool = True) -> 
                 "one row for each sample, so that it can be cut into micro-batches."
             )
         return tree
-    if isinstance(tree, Mapping):
-        return {key: take_rows(value, rows, total, strict) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        if len(tree) == total and all(isinstance(item, str | bytes | int | float | None) for item in tree):
-            return tree[rows]
-        parts = [take_rows(item, rows, total, strict) for item in tree]
-        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
-    if fields := getattr(tree, "__dataclass_fields__", None):
-        return replace(tree, **{name: take_rows(getattr(tree, name), rows, total, strict) for name in fields})
-    if strict and not isinstance(tree, str | bytes | int | float | None):
+    is_column = isinstance(tree, list | tuple) and len(tree) == total and not hasattr(tree, "_fields")
+    if is_column and all(isinstance(item, _Plain) for item in tree):
+        return tree[rows]
+    if strict and not (isinstance(tree, Mapping | list | tuple | _Plain) or is_dataclass(tree)):
         raise InputError(
             f"collate made a {type(tree).__name__}; use tensors, dicts, lists, tuples or dataclasses."
         )
+    return _map_branches(lambda branch: take_rows(branch, rows, total, strict), tree)
+
+
+def map_batch(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """Change every tensor, also in dataclasses and in mappings such as Transformers' `BatchEncoding`."""
+    if isinstance(tree, torch.Tensor):
+        return function(tree)
+    return _map_branches(lambda branch: map_batch(function, branch), tree)
+
+
+def _map_branches(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: function(value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        parts = list(map(function, tree))
+        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+    if is_dataclass(tree) and not isinstance(tree, type):
+        return replace(tree, **{f.name: function(getattr(tree, f.name)) for f in fields(tree) if f.init})
     return tree
 
 
@@ -117,6 +133,7 @@ class Loader:
                 sampler=draws,
                 num_workers=self.datasets.workers,
                 collate_fn=_unchanged,
+                worker_init_fn=_outlive_preemption,
                 generator=torch.Generator(),
             )
         elif self.datasets.corpus is None:  # A thread would share the random generators with the step.
@@ -159,3 +176,16 @@ class Loader:
 
 def _unchanged(batch: Any) -> Any:
     return batch
+
+
+def _outlive_preemption(_: int) -> None:
+    """Slurm sends SIGTERM to the workers too, while their rank still has to save. Only the rank's counts."""
+
+    def listen() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=listen, daemon=True).start()

@@ -2,16 +2,24 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from meshwright.config import DistributedConfig
+from meshwright.config.batches import share
 from meshwright.errors import InputError
+from meshwright.models.default_init import initialize_like
 from meshwright.parallel.blocks import repeated_blocks
+from meshwright.runtime.mesh import Groups, Mesh
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
-from meshwright.weights.mappers import Mapper
+from meshwright.weights.files import open_tensors
+from meshwright.weights.load import check_fit, fill, saved_shapes, tie, tied_names
+from meshwright.weights.mappers import Chain, Mapper
 
 
 @dataclass(frozen=True)
@@ -29,25 +37,34 @@ class Stage:
     def is_last(self) -> bool:
         return self.index == self.count - 1
 
+    def share(self, layers: int) -> range:
+        """This stage's part of so many layers, dealt as evenly as they go."""
+        return share(layers, self.count, self.index)
+
 
 class ModelProvider:
-    """Builds a model for a layout. Only `build` and `initialize` are required.
+    """Builds a model for a layout. Only `build` is required.
 
     The trainer calls, in order: `check`; for each local stage `build`, `parallelize` and `blocks`; then,
     with storage allocated, `load`, and `initialize` for each tensor that was not loaded.
     """
 
     supports: Collection[str] = ()
-    """Which of `tp`, `pp`, `cp` and `ep` the model implements. FSDP and HSDP need no code."""
+    """Which of `tp`, `pp`, `cp` and `ep` the model implements. FSDP and HSDP need no code.
+    Add `pp_split` if `build` follows `runtime.layout.pp_split`."""
 
     def check(self, layout: DistributedConfig) -> None:
         """Raise an `InputError` if the model cannot be split so. Called before any rank starts."""
         for name in ("tp", "pp", "cp", "ep"):
             if (degree := getattr(layout, name)) > 1 and name not in self.supports:
-                usable = ", ".join(["dp_shard", "dp_replicate", *self.supports])
+                usable = ", ".join(
+                    ["dp_shard", "dp_replicate", *(s for s in self.supports if s != "pp_split")]
+                )
                 raise InputError(
                     f"distributed.{name}={degree} is not supported by {self.describe()}; use {usable}."
                 )
+        if layout.pp > 1 and layout.pp_split is not None and "pp_split" not in self.supports:
+            raise InputError(f"distributed.pp_split is not supported by {self.describe()}; leave it out.")
 
     def build(self, stage: Stage, runtime: Runtime) -> nn.Module:
         """One stage, called on the meta device, with each tensor under its name in the whole model.
@@ -69,15 +86,45 @@ class ModelProvider:
         """Fill the shards for which there are pretrained weights, and return their names."""
         return ()
 
+    def load_safetensors(
+        self,
+        path: str | Path,
+        shards: Sequence[Shard],
+        *,
+        new: Collection[str] = (),
+        unused: Collection[str] = (),
+    ) -> Collection[str]:
+        """For `load`: read the shards from a file or folder, through `mapper`, and return their names.
+
+        The files must fit the model, but may lack what matches `new` and add what matches `unused`.
+        """
+        path = Path(path).expanduser()
+        files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path] * path.is_file()
+        if not files:
+            raise InputError(f"{path} is neither a safetensors file nor a folder of them.")
+        tensors = tie(str(path), (self.mapper() or Chain())(open_tensors(files)), tied_names(self._whole))
+        return fill(shards, check_fit(str(path), tensors, saved_shapes(self._whole), new, unused))
+
     def initialize(self, shard: Shard, seed: int) -> None:
-        """Fill `shard.local`, as `init_normal` does. A tensor that is left unset is an error."""
+        """Fill `shard.local`, as `init_normal` does. A tensor that is left unset is an error.
+
+        By default it is drawn as the `reset_parameters` of the module that holds it would.
+        """
+        initialize_like(self._whole.get_submodule(shard.name.rpartition(".")[0]), shard, seed)
+
+    @cached_property
+    def _whole(self) -> nn.Module:
+        layout = DistributedConfig(device="cpu").resolve(1)
+        alone = Runtime(0, 0, 1, torch.device("cpu"), layout, Mesh(), Groups(layout.timeout_sec), False)
+        with torch.device("meta"):
+            return self.build(Stage(), alone)
 
     def mapper(self) -> Mapper | None:
         """From the names in the model's files to the model's own. Export uses its inverse."""
         return None
 
     def after_step(self, stages: Sequence[nn.Module], runtime: Runtime, applied: bool) -> dict[str, float]:
-        """Called on every rank after each step; returns values to log. `applied` is off for a skipped step."""
+        """Called on every rank after each step; returns values to log. A skipped step is not `applied`."""
         return {}
 
     def describe(self) -> str:

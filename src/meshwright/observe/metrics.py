@@ -21,14 +21,17 @@ class Metric:
     slots: ClassVar[Mapping[str, Slot]] = {}
     """Each slot's reduction (`sum`, `max` or `min`), or that and a shape. An instance may set its own."""
 
-    _values: dict[str, Tensor]
+    _values: Mapping[str, Tensor] = {}
+    _is_attached = False
     _real: Tensor | None = None
 
     def update(self, *values: Any) -> None:
         """Call this from a task. A tensor with an entry for each row loses its filler rows."""
+        if not self._is_attached:
+            raise InputError(f"This {type(self).__name__} is not one of those that Task.metrics returned.")
         if self._real is None or not self._real.any():
             return
-        tensors, rows = [torch.as_tensor(value).detach() for value in values], self._real.nonzero()[:, 0]
+        tensors, rows = [_tensor(value) for value in values], self._real.nonzero()[:, 0]
         if len(rows) < len(self._real):
             tensors = [t[upload(rows, t.device)] if t.shape[:1] == self._real.shape else t for t in tensors]
         self.observe(*tensors)
@@ -39,9 +42,12 @@ class Metric:
     def add(self, **contributions: Any) -> None:
         """Reduce a value into each named slot."""
         for name, value in contributions.items():
+            if name not in self.slots:
+                raise InputError(
+                    f"{type(self).__name__} has no slot {name!r}; it has {', '.join(self.slots)}."
+                )
             total, reduction = self._values[name], _parse(self.slots[name])[0]
-            value = torch.as_tensor(value)
-            value = upload(value, total.device)
+            value = upload(_tensor(value), total.device)
             if reduction == "sum":
                 total += value
             else:  # Minima are kept negated, so that they share the maxima's collective.
@@ -65,13 +71,16 @@ class Sum(Metric):
 
 
 class Mean(Metric):
-    """`update(values)` or `update(values, weights)`"""
+    """`update(values)` or `update(values, weights)`, with a weight for each value or each row."""
 
     slots: ClassVar = {"total": "sum", "weight": "sum"}
 
     def observe(self, *values: Tensor) -> None:
         value, weight = values[0].double(), values[1] if len(values) > 1 else torch.ones(())
-        weighted = torch.where(weight.to(value.device) != 0, value * weight, 0)
+        weight = upload(weight, value.device) if weight.ndim else weight
+        if 0 < weight.ndim < value.ndim:  # One weight a row. Broadcasting would match the last dim instead.
+            weight = weight.view(*weight.shape, *[1] * (value.ndim - weight.ndim))
+        weighted = torch.where(weight != 0, value * weight, 0)
         self.add(total=weighted.sum(), weight=weight.expand_as(weighted).sum(dtype=torch.float64))
 
     def compute(self, totals: dict[str, Tensor]) -> Any:
@@ -84,6 +93,9 @@ class Accuracy(Mean):
     def observe(self, *values: Tensor) -> None:
         predictions, labels = values
         classes = predictions.argmax(-1) if predictions.ndim > labels.ndim else predictions
+        if classes.shape != labels.shape:
+            shapes = f"{tuple(predictions.shape)} and labels of shape {tuple(labels.shape)}"
+            raise InputError(f"Accuracy cannot match predictions of shape {shapes}.")
         super().observe(classes == labels, labels != -100)
 
 
@@ -104,6 +116,10 @@ class Min(Max):
     """`update(values)`"""
 
     slots: ClassVar = {"extreme": "min"}
+
+
+def _tensor(value: Any) -> Tensor:
+    return torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None).detach()
 
 
 def _parse(slot: Slot) -> tuple[str, tuple[int, ...]]:
@@ -140,14 +156,14 @@ class MetricSet:
                 used[row] += math.prod(shape)
         self._used = used
         self.buffer = torch.empty(2, max(used), dtype=torch.float64, device=device)
-        for name, metric in self._metrics.items():
-            metric._values = self._views(self.buffer, name)
+        self._values = {name: self._views(self.buffer, name) for name in self._metrics}
         self.reset()
 
     def focus(self, real: Tensor | None) -> None:
         """Updates now come from rows of which these are real, on the host. None drops all updates."""
-        for metric in self._metrics.values():
-            metric._real = real
+        # The values too, since a task may give the same objects for training and for evaluation.
+        for name, metric in self._metrics.items():
+            metric._values, metric._real, metric._is_attached = self._values[name], real, True
 
     def reset(self) -> None:
         self.buffer[0], self.buffer[1] = 0, -math.inf

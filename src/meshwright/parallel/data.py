@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from meshwright.errors import InputError
 from meshwright.parallel.splits import holds_experts
 from meshwright.runtime.session import Runtime
 
@@ -20,6 +21,7 @@ def shard_stage(stage: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime)
     experts = [module for module in stage.modules() if holds_experts(module)]
     if mesh.dense is None and not (experts and mesh.experts):
         return
+    check_shardable(stage)
     policy = MixedPrecisionPolicy(
         runtime.dtype, getattr(torch, layout.reduce_dtype), cast_forward_inputs=False
     )
@@ -42,6 +44,12 @@ def shard_stage(stage: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime)
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
         unit.set_reduce_scatter_unused_params(True)  # Or ranks that use different weights mix them up.
+
+
+def check_shardable(model: nn.Module) -> None:
+    for name, weight in model.named_parameters():
+        if weight.ndim == 0:
+            raise InputError(f"FSDP cannot shard the scalar parameter {name}; give it the shape (1,).")
 
 
 def reshards(runtime: Runtime) -> bool:

@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new torch release is checked in one place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,22 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """A DTensor's own shard without the autograd node of `to_local`; any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+@contextmanager
+def replaced_parameters(
+    modules: Iterable[torch.nn.Module], change: Callable[[torch.Tensor], Any]
+) -> Iterator[None]:
+    """For a while, the modules hold what `change` makes of their own parameters. Ties stay tied."""
+    slots = [(m._parameters, name, p) for m in modules for name, p in m._parameters.items() if p is not None]
+    changed = {weight: change(weight) for weight in dict.fromkeys(weight for _, _, weight in slots)}
+    for held, name, weight in slots:
+        held[name] = changed[weight]
+    try:
+        yield
+    finally:
+        for held, name, weight in slots:
+            held[name] = weight
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ from meshwright.models import lora
 from meshwright.models.provider import ModelProvider, Stage
 from meshwright.parallel.blocks import compile_block, recompute
 from meshwright.parallel.data import shard_stage
+from meshwright.parallel.precision import keep_statistics_exact
 from meshwright.parallel.weights import Weights
 from meshwright.runtime.device import is_accelerator
 from meshwright.runtime.session import Runtime
@@ -87,6 +88,8 @@ def _build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: b
     blocks = provider.blocks(module)
     if not blocks and stage.count == 1 and (config.train.recompute != "none" or config.train.compile is True):
         raise InputError("train.recompute and train.compile work on repeated blocks, and the model has none.")
+    if runtime.dtype != torch.float32:
+        keep_statistics_exact(module)
     for block in blocks:
         recompute(block, config.train.recompute)
         if compiled:
@@ -158,7 +161,7 @@ def fill_model(
     missing = [shard for shard in model.shards if shard.name not in have]
     with runtime.together():
         for shard in missing:
-            shard.local.fill_(_unset(shard))
+            _raw(shard).fill_(_unset(shard))
         wanted = [shard for shard in missing if not lora.is_adapter(shard.name)]
         loaded = model.provider.load(wanted, runtime) if wanted else ()
         for shard in missing:
@@ -171,19 +174,24 @@ def fill_model(
 
 
 def _unset(shard: Shard) -> float:
-    """A value that no initialisation gives. Booleans have none."""
+    """A value that no initialisation gives."""
     if shard.local.is_floating_point() or shard.local.is_complex():
         return torch.nan
-    return 0 if shard.local.dtype == torch.bool else torch.iinfo(shard.local.dtype).max - 2
+    return torch.iinfo(_raw(shard).dtype).max - 2
+
+
+def _raw(shard: Shard) -> torch.Tensor:
+    """Booleans as bytes, which have room for a third value."""
+    return shard.local.view(torch.uint8) if shard.local.dtype == torch.bool else shard.local
 
 
 def _check_filled(shards: Sequence[Shard], provider: ModelProvider) -> None:
     def is_unset(shard: Shard) -> bool:
-        if not shard.local.numel() or shard.local.dtype == torch.bool:
+        if not shard.local.numel():
             return False
         if shard.local.is_floating_point() or shard.local.is_complex():
             return bool(shard.local.isnan().any())
-        return bool((shard.local == _unset(shard)).all())
+        return bool((_raw(shard) == _unset(shard)).all())
 
     if unset := [shard.name for shard in shards if is_unset(shard)]:
         raise InputError(

@@ -18,8 +18,9 @@ from meshwright.optim.optimizers import Optimizers
 from meshwright.parallel.weights import gradient_of
 from meshwright.runtime.session import Runtime
 from meshwright.train.assemble import build_model
-from meshwright.train.language import LanguageTask
+from meshwright.train.language import default_task
 from meshwright.train.passes import Passes
+from meshwright.train.reference import build_reference
 from meshwright.train.resolve import Resolved
 from meshwright.train.task import Task
 
@@ -60,9 +61,7 @@ class Job:
     def __init__(self, resolved: Resolved, runtime: Runtime) -> None:
         self.resolved, self.config, self.runtime = resolved, resolved.config, runtime
         code, train = resolved.code, self.config.train
-        self.task = code.task or LanguageTask()
-        if not isinstance(self.task, Task):
-            raise InputError(f"task must be a Task, not a {type(self.task).__name__}.")
+        self.task: Task = default_task(resolved) if code.task is None else code.task
         self.plan = plan_batches(train.global_batch_size, train.micro_batch_size, runtime.layout)
         self.model = build_model(resolved, runtime)
         with runtime.together():
@@ -70,7 +69,10 @@ class Job:
             self.optimizers = Optimizers(
                 stages, self.config, runtime, resolved.total_steps, code.optimizer, code.schedule
             )
-        self.passes = Passes(resolved, self.model, self.task, runtime)
+        reference = None
+        if type(self.task).reference is not Task.reference:
+            reference = Passes(resolved, build_reference(resolved, runtime), self.task, runtime)
+        self.passes = Passes(resolved, self.model, self.task, runtime, reference)
         self.metrics = MetricSet(self.task.metrics(), runtime.device)
         self.progress = Progress((0,) * len(resolved.datasets.sources))
 
@@ -120,8 +122,7 @@ class Job:
         progress, limit = self.progress, self.config.train.max_grad_norm
         progress.step, progress.position = progress.step + 1, batch.draw.position
         progress.tokens += totals.tokens
-        ends = (self.resolved.total_steps,)
-        is_logged = progress.step % self.config.log.every == 0 or progress.step in ends
+        is_logged = progress.step % self.config.log.every == 0 or progress.step == self.resolved.total_steps
         wait_for_metrics = self.metrics.reduce(self.runtime.mesh.world.group) if is_logged else None
 
         applied = totals.is_finite and totals.scale != 0

@@ -1,12 +1,16 @@
 """The built-in task: predict the next token."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from meshwright.data.rows import IGNORE
 from meshwright.errors import InputError
+from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.runtime.device import upload
+from meshwright.train.resolve import Resolved
 from meshwright.train.task import Context, Loss, Task
 
 _KEYS = ("input_ids", "position_ids", "attention_mask", "targets")
@@ -46,3 +50,28 @@ class LanguageTask(Task):
     def predict(self, outputs: Any, batch: Any, context: Context) -> Any:
         """Each position's log-probability of its target."""
         return outputs["logprobs"]
+
+
+class LogitsTask(LanguageTask):
+    """The same for a user's own causal model, which maps `input_ids` to logits."""
+
+    def inputs(self, batch: Any, context: Context) -> Any:
+        context.scratch["targets"] = torch.from_numpy(super().inputs(batch, context)["targets"]).long()
+        return batch["input_ids"].long()
+
+    def loss(self, outputs: Any, batch: Any, context: Context) -> Loss:
+        total = -self.predict(outputs, batch, context).sum()
+        return super().loss({"loss_sum": total}, batch, context)
+
+    def predict(self, outputs: Any, batch: Any, context: Context) -> Any:
+        logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
+        targets = upload(context.scratch["targets"], context.runtime.device)
+        if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != targets.shape:
+            raise InputError("Without a task, the model must return logits [rows, positions, vocabulary].")
+        losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+        return -losses.view_as(targets)
+
+
+def default_task(resolved: Resolved) -> Task:
+    is_ours = resolved.code.model is None or isinstance(resolved.provider, DecoderProvider)
+    return LanguageTask() if is_ours else LogitsTask()

@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
+from torch.profiler import record_function
 
+from meshwright.data.loader import Batch
 from meshwright.errors import RunError
+from meshwright.observe.profiler import Profiler
 from meshwright.train.guards import Guard
 from meshwright.train.job import Job
 from meshwright.train.reporting import Reporter
@@ -34,38 +37,18 @@ class Loop:
     saver: Saver
     guard: Guard
     reporter: Reporter
+    profiler: Profiler
     saves_frozen: bool
     notify: Callable[..., bool]
     """Calls a method of the callbacks, and returns whether any rank's have asked to stop."""
 
     def run(self, last_step: int) -> Result:
-        job, saver, guard = self.job, self.saver, self.guard
+        job, saver = self.job, self.saver
         batches, record = job.batches(last_step), dict[str, Any]()
         preempted, stopped = False, self.notify("on_start")
         while job.progress.step < last_step and not (preempted or stopped):
-            step = job.progress.step + 1
-            with self._phase(step, "data"):
-                batch = next(batches)
-            with self._phase(step, "forward and backward"):
-                totals = job.compute_gradients(batch, lambda: (guard.stop_requested, saver.time_is_up()))
-            with self._phase(step, "optimizer"):
-                record = job.update(batch, totals)
-            preempted, by_time = totals.flags
-            if self._evaluates(step):
-                with self._phase(step, "evaluation"):
-                    evaluated = job.evaluate(lambda step=step: guard.phase(step, "evaluation"))  # type: ignore[misc]
-                record |= evaluated
-                self.notify("on_evaluation", evaluated)
-            record = self.reporter.write(record)
-            guard.check_step(step, totals.is_finite)
-            stopped = self.notify("on_step", record)
-            with self._phase(step, "checkpoint"):
-                saver.poll()
-                is_due = (
-                    saver.due(step, eval_loss=record.get("eval/loss"), by_time=by_time) and totals.is_finite
-                )
-                if is_due or preempted or stopped or step == last_step:
-                    stopped |= self._save(step, record.get("eval/loss"), totals.is_finite)
+            with self.profiler.step(job.progress.step + 1):
+                record, preempted, stopped = self._step(batches, last_step)
         saver.wait()
         job.runtime.barrier()
         is_done = job.progress.step >= job.resolved.total_steps
@@ -73,10 +56,36 @@ class Loop:
             "finished" if is_done else "preempted" if preempted else "stopped", job.progress.step, record
         )
 
+    def _step(self, batches: Iterator[Batch], last_step: int) -> tuple[dict[str, Any], bool, bool]:
+        """Returns the step's line, and whether a signal and whether a callback ends the run."""
+        job, saver, guard = self.job, self.saver, self.guard
+        step = job.progress.step + 1
+        with self._phase(step, "data"):
+            batch = next(batches)
+        with self._phase(step, "forward and backward"):
+            totals = job.compute_gradients(batch, lambda: (guard.stop_requested, saver.time_is_up()))
+        with self._phase(step, "optimizer"):
+            record = job.update(batch, totals)
+        preempted, by_time = totals.flags
+        if self._evaluates(step):
+            with self._phase(step, "evaluation"):
+                evaluated = job.evaluate(lambda: guard.phase(step, "evaluation"))
+            record |= evaluated
+            self.notify("on_evaluation", evaluated)
+        record = self.reporter.write(record)
+        guard.check_step(step, totals.is_finite)
+        stopped = self.notify("on_step", record)
+        with self._phase(step, "checkpoint"):
+            saver.poll()
+            is_due = saver.due(step, eval_loss=record.get("eval/loss"), by_time=by_time) and totals.is_finite
+            if is_due or preempted or stopped or step == last_step:
+                stopped |= self._save(step, record.get("eval/loss"), totals.is_finite)
+        return record, preempted, stopped
+
     @contextmanager
     def _phase(self, step: int, name: str) -> Iterator[None]:
         self.guard.phase(step, name)
-        with self.reporter.timing(name.replace(" and ", "_")):
+        with self.reporter.timing(name.replace(" and ", "_")), record_function(name):
             yield
 
     def _evaluates(self, step: int) -> bool:
@@ -94,5 +103,8 @@ class Loop:
             if not self.job.runtime.all_reduce(is_sound, "min"):
                 raise RunError(f"The weights are not finite after step {step}, so they were not saved.")
         self.reporter.sync()
-        self.saver.save(step, *capture(self.job, self.saves_frozen), eval_loss=eval_loss)
+        shards, state = capture(self.job, self.saves_frozen)
+        self.saver.save(
+            step, shards, state | {"trackers": self.reporter.trackers.state()}, eval_loss=eval_loss
+        )
         return self.notify("on_checkpoint", step)

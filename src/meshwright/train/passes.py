@@ -1,5 +1,6 @@
 """Running the task and the stages over one batch, the same way with and without a pipeline."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -8,14 +9,14 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
-from meshwright.data.loader import Batch, take_rows
+from meshwright.data.loader import Batch, map_batch, take_rows
 from meshwright.errors import InputError
 from meshwright.observe.metrics import MetricSet
 from meshwright.parallel.data import prepare_backward, reshard
 from meshwright.parallel.pipeline import Pipeline
 from meshwright.runtime.device import upload
-from meshwright.runtime.private import map_tensors, tensors_in
 from meshwright.runtime.seeds import seed_torch
 from meshwright.runtime.session import Runtime
 from meshwright.train.assemble import Model
@@ -37,7 +38,15 @@ class Outcome:
 
 
 class Passes:
-    def __init__(self, resolved: Resolved, model: Model, task: Task, runtime: Runtime) -> None:
+    def __init__(
+        self,
+        resolved: Resolved,
+        model: Model,
+        task: Task,
+        runtime: Runtime,
+        reference: "Passes | None" = None,
+    ) -> None:
+        self._reference = reference
         self.resolved, self.model, self.task, self.runtime = resolved, model, task, runtime
         self.last_stage = runtime.layout.stage_count - 1
         self.counts = self.last_stage in model.stages and runtime.mesh.sequence.rank == 0
@@ -53,16 +62,21 @@ class Passes:
         work, count = _Work(self, batch, step, mode, metrics), len(batch.micro_batches)
         with self._mode(training=mode == "train"):
             work.begin()
+            if self._reference is not None:
+                self._reference._refer(work, count)
             if self._pipeline is not None and mode == "train":
-                shapes = tuple((tensor.shape[1:], tensor.dtype) for tensor in tensors_in(batch.data))
-                self._pipeline.train(work.forward, self._probe(work), count, shapes)
+                shapes: list[Any] = []
+                map_batch(lambda tensor: shapes.append((tensor.shape[1:], tensor.dtype)), batch.data)
+                self._pipeline.train(work.forward, self._probe(work), count, tuple(shapes))
             elif self._pipeline is not None:
                 self._pipeline.forward(work.forward, count)
             else:
                 for index in range(count):
                     if mode == "train":
                         prepare_backward(self.model.stages[0], self.runtime, is_last=index == count - 1)
-                        work.forward(0, index, ()).backward()
+                        loss = work.forward(0, index, ())
+                        with record_function("backward"):
+                            loss.backward()
                     else:
                         work.forward(0, index, ())
             work.end()
@@ -71,10 +85,22 @@ class Passes:
                 reshard(stage)
         return work.outcome
 
+    def _refer(self, work: "_Work", count: int) -> None:
+        """Run these stages, which are the frozen ones, over another model's micro-batches."""
+        run = functools.partial(work.refer, self.model)
+        with self._mode(training=False), record_function("reference"):
+            if self._pipeline is not None:
+                self._pipeline.forward(run, count)
+            else:
+                for index in range(count):
+                    run(0, index, ())
+        for stage in self.model.stages.values():
+            reshard(stage)
+
     def _probe(self, work: "_Work") -> Callable[..., Any]:
         def probe(stage: int, index: int, carried: tuple[Tensor, ...]) -> Any:
             with self._mode(training=False):  # No statistic of a router or a norm may see this pass.
-                return None if stage == self.last_stage else work.call(stage, index, carried)
+                return None if stage == self.last_stage else work.call(self.model, stage, index, carried)
 
         return probe
 
@@ -99,7 +125,7 @@ class _Work:
     def __init__(self, passes: Passes, batch: Batch, step: int, mode: Mode, metrics: MetricSet) -> None:
         self._passes, self._batch, self._metrics = passes, batch, metrics
         self._task, self._runtime = passes.task, passes.runtime
-        self._data = map_tensors(lambda tensor: upload(tensor, self._runtime.device), batch.data)
+        self._data = map_batch(lambda tensor: upload(tensor, self._runtime.device), batch.data)
         self._whole = Context(
             step, passes.resolved.total_steps, mode, self._runtime, metrics.tree, batch.data, batch.real
         )
@@ -139,37 +165,46 @@ class _Work:
             context = replace(whole, host=host, _real=self._batch.real[rows], scratch=scratch, saw_real=False)
             self._enter(index, "inputs")
             with torch.set_grad_enabled(whole.mode == "train"):
-                inputs = map_tensors(self._cast, self._task.inputs(data, context))
+                inputs = map_batch(self._cast, self._task.inputs(data, context))
             self._micro_batches[index] = data, context, inputs
         return self._micro_batches[index]
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._runtime.dtype) if tensor.is_floating_point() else tensor
 
-    def call(self, stage: int, index: int, carried: tuple[Tensor, ...]) -> Any:
+    def call(self, model: Model, stage: int, index: int, carried: tuple[Tensor, ...]) -> Any:
         inputs = self._prepared(index)[2]
         keywords = inputs if isinstance(inputs, Mapping) else {}
         positional = () if keywords is inputs else inputs if isinstance(inputs, tuple | list) else (inputs,)
         self._enter(index, stage)
-        return self._passes.model.stages[stage](*(carried if stage else positional), **keywords)
+        with record_function("forward"):
+            return model.stages[stage](*(carried if stage else positional), **keywords)
+
+    def refer(self, model: Model, stage: int, index: int, carried: tuple[Tensor, ...]) -> Any:
+        outputs = self.call(model, stage, index, carried)
+        if stage == self._passes.last_stage:
+            data, context, _ = self._prepared(index)
+            self._enter(index, "reference")
+            context.reference = self._task.reference(outputs, data, context)
+        return outputs
 
     def forward(self, stage: int, index: int, carried: tuple[Tensor, ...]) -> Any:
         """One stage on one micro-batch. The last stage returns Σ loss·weight."""
-        outputs = self.call(stage, index, carried)
+        outputs = self.call(self._passes.model, stage, index, carried)
         if stage != self._passes.last_stage:
             return outputs
         data, context, _ = self._prepared(index)
         micro_batch = self._batch.micro_batches[index]
         self._enter(index, "loss")
         if context.mode == "predict":
-            kept = map_tensors(Tensor.cpu, self._task.predict(outputs, data, context))
+            kept = map_batch(Tensor.cpu, self._task.predict(outputs, data, context))
             for row, place in enumerate(micro_batch.places if self._passes.counts else ()):
-                self.outcome.predictions.append((place, take_rows(kept, row, micro_batch.size, strict=False)))
+                # A row that is only a view would be sent with the whole micro-batch.
+                mine = map_batch(torch.clone, take_rows(kept, row, micro_batch.size, strict=False))
+                self.outcome.predictions.append((place, mine))
             return None
         if not micro_batch.places:  # A mean over no rows is NaN, and so is its gradient.
-            for tensor in tensors_in(outputs):
-                if tensor.requires_grad:
-                    tensor.register_hook(torch.zeros_like)
+            map_batch(lambda t: t.register_hook(torch.zeros_like) if t.requires_grad else None, outputs)
         loss = self._task.loss(outputs, data, context)
         loss = loss if isinstance(loss, Loss) else Loss(loss)
         total, aux, weight = _weigh(loss, len(micro_batch.places), micro_batch.size, context.saw_real)

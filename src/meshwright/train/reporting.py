@@ -15,6 +15,7 @@ from meshwright.errors import RunError
 from meshwright.observe.console import StepDisplay
 from meshwright.observe.events import Event, record_event
 from meshwright.observe.history import History
+from meshwright.observe.trackers import Trackers
 from meshwright.runtime.device import peak_flops, peak_memory
 from meshwright.train.job import Job, merged
 
@@ -69,12 +70,13 @@ def log_opening(job: Job) -> None:
 class Reporter:
     """Times a step's phases and writes its line. Only the main rank writes, but every rank may call."""
 
-    def __init__(self, job: Job, last_step: int) -> None:
+    def __init__(self, job: Job, last_step: int, trackers: Trackers) -> None:
+        self.trackers = trackers
         self._job, self._last_step, self._dir = job, last_step, Path(job.config.run.dir)
         self._history: History | None = None
         self._display: StepDisplay | None = None
         self._resources = ExitStack()
-        self._seconds: dict[str, float] = defaultdict(float)
+        self._seconds: dict[str, float] = defaultdict(float, checkpoint=0.0)
 
     def __enter__(self) -> Self:
         job, runtime = self._job, self._job.runtime
@@ -87,13 +89,15 @@ class Reporter:
                 record_event(self._dir, Event("start", job.progress.step, runtime.layout.describe()))
                 self._history = History(self._dir, job.progress.step)
                 self._resources.callback(self._history.close)
+                self.trackers.start(job.config, job.progress.step)
+                self._resources.push(lambda kind, *_: self.trackers.close(failed=kind is not None))
                 self._display = StepDisplay(job.progress.step, self._last_step)
                 self._resources.callback(self._display.close)
         self._tokens, self._clock = job.progress.tokens, time.perf_counter()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._resources.close()
+    def __exit__(self, *error: Any) -> None:
+        self._resources.__exit__(*error)
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -118,6 +122,7 @@ class Reporter:
         if self._history is not None and self._display is not None:
             with self._writing():
                 self._history.append(record)
+            self.trackers.log(record)
             self._display.show(record)
         return record
 

@@ -3,8 +3,10 @@
 Tensors are `model/<name>`, `optimizer/<name>/<key>` and `task/<number>`; all else is JSON.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,11 +14,15 @@ from meshwright.checkpoint.store import Checkpoint
 from meshwright.errors import InputError
 from meshwright.models.lora import is_adapter
 from meshwright.runtime.private import map_tensors
+from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.train.assemble import Model, fill_model
-from meshwright.train.job import Job, Progress
+from meshwright.train.packed import pack, unpack
 from meshwright.train.saving import Start
 from meshwright.weights.mappers import list_names
+
+if TYPE_CHECKING:
+    from meshwright.train.job import Job
 
 
 def identity(job: Job) -> dict[str, Any]:
@@ -50,16 +56,12 @@ def capture(job: Job, with_frozen: bool) -> tuple[list[Shard], dict[str, Any]]:
         shards = _prefixed("model", kept) + _prefixed("optimizer", job.optimizers.state())
 
     reports = job.passes.counts and runtime.mesh.dp.rank == 0
-    mine = map_tensors(lambda t: t.detach().cpu(), job.task.state_dict()) if reports else None
-    task = next(state for state in runtime.all_gather_objects(mine) if state is not None)
-    tensors: list[torch.Tensor] = []
+    mine = [map_tensors(lambda t: t.detach().cpu(), job.task.state_dict())] if reports else []
+    (task,) = (state for states in runtime.all_gather_objects(mine) for state in states)
     # Metrics that are waiting for the next logging step belong to the run too.
-    packed = _pack({"task": task, "metrics": job.metrics.reduce(runtime.mesh.world.group)()}, tensors)
-    shards += [
-        Shard(f"task/{number}", tuple(t.shape), (0,) * t.ndim, t, runtime.is_main_process)
-        for number, t in enumerate(tensors)
-    ]
-    return shards, {
+    pending = job.metrics.reduce(runtime.mesh.world.group)()
+    packed, tensors = pack({"task": task, "metrics": pending}, runtime.is_main_process)
+    return shards + tensors, {
         "config": job.config.model_dump(mode="json", exclude={"code"}),
         "own_model": job.resolved.code.model is not None,
         "base": model.provider.identity().get("model.source"),
@@ -81,6 +83,23 @@ def restore(job: Job, start: Start | None) -> None:
             if start.resumed:
                 _read_progress(job, start.checkpoint)
     fill_model(job.model, job.config.train.seed, job.runtime, have)
+
+
+def whole_weights(model: Model, runtime: Runtime) -> dict[str, torch.Tensor]:
+    """The unsplit model's `state_dict`, on the host of every rank. A collective call."""
+    mine = [s for s in model.shards if s.name not in model.weights.transient]
+    names = runtime.all_gather_objects([(shard.name, shard.aliases) for shard in mine], "pp")
+    owned, whole = {shard.name: shard for shard in mine if shard.owner}, {}
+    for name, aliases in dict.fromkeys(entry for stage in names for entry in stage):
+        if name not in whole:
+            part = owned.get(name)
+            part = part and replace(part, local=part.local.to("cpu", copy=True))
+            parts = list(filter(None, runtime.all_gather_objects(part)))
+            whole[name] = parts[0].local.new_empty(parts[0].shape)
+            for part in parts:
+                whole[name][part.box.slices] = part.local
+        whole |= dict.fromkeys(aliases, whole[name])
+    return whole
 
 
 def saves_frozen(job: Job, start: Start | None) -> bool:
@@ -124,8 +143,8 @@ def _read_optimizer(job: Job, checkpoint: Checkpoint) -> None:
 def _read_progress(job: Job, checkpoint: Checkpoint) -> None:
     state, sources = checkpoint.state, len(job.progress.position)
     position = (*state["position"], *[0] * sources)[:sources]  # With `allow_changes` the sources may differ.
-    job.progress = Progress(position, state["step"], state["tokens"])
-    unpacked = _unpack(state["packed"], checkpoint)
+    job.progress = replace(job.progress, position=position, step=state["step"], tokens=state["tokens"])
+    unpacked = unpack(state["packed"], checkpoint)
     job.task.load_state_dict(map_tensors(lambda tensor: tensor.to(job.runtime.device), unpacked["task"]))
     if job.runtime.is_main_process and unpacked["metrics"].shape == job.metrics.buffer.shape:
         job.metrics.buffer.copy_(unpacked["metrics"])
@@ -133,34 +152,3 @@ def _read_progress(job: Job, checkpoint: Checkpoint) -> None:
 
 def _prefixed(prefix: str, shards: list[Shard]) -> list[Shard]:
     return [replace(shard, name=f"{prefix}/{shard.name}") for shard in shards]
-
-
-def _pack(value: Any, tensors: list[torch.Tensor]) -> Any:
-    """A tree as JSON, with its tensors moved to `tensors`."""
-    if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        return {"tensor": len(tensors) - 1}
-    if isinstance(value, dict):
-        return {"dict": [[_pack(key, tensors), _pack(item, tensors)] for key, item in value.items()]}
-    if isinstance(value, list | tuple):
-        return {"list" if isinstance(value, list) else "tuple": [_pack(item, tensors) for item in value]}
-    if isinstance(value, float):
-        return {"float": repr(float(value))}  # JSON has no infinity.
-    if isinstance(value, str | int | None):
-        return value
-    raise InputError(
-        f"A task's state may hold tensors, numbers, text, lists and dicts; not a {type(value).__name__}."
-    )
-
-
-def _unpack(value: Any, checkpoint: Checkpoint) -> Any:
-    if not isinstance(value, dict):
-        return value
-    ((kind, content),) = value.items()
-    if kind == "tensor":
-        return checkpoint.read(f"task/{content}")
-    if kind == "float":
-        return float(content)
-    if kind == "dict":
-        return {_unpack(key, checkpoint): _unpack(item, checkpoint) for key, item in content}
-    return (list if kind == "list" else tuple)(_unpack(item, checkpoint) for item in content)

@@ -40,6 +40,8 @@ class Context:
     scratch: dict[str, Any] = field(default_factory=dict)
     """The task's own. Tensors with one entry a row are cut from the batch's scratch for each micro-batch's,
     and what the micro-batches add is joined again for `after_batch`."""
+    reference: Any = None
+    """What `Task.reference` kept of this micro-batch."""
     saw_real: bool = field(default=False, repr=False)
 
     @property
@@ -71,6 +73,13 @@ class Task:
 
     def predict(self, outputs: Any, batch: Any, context: Context) -> Any:
         """What `Trainer.predict` keeps: a tree of tensors with one row for each of the batch's."""
+        return outputs
+
+    def reference(self, outputs: Any, batch: Any, context: Context) -> Any:
+        """Define it to get a frozen copy of the model as the run began, split in the same way.
+
+        It is called with that copy's outputs, and `loss` finds what it returns in `context.reference`.
+        """
         return outputs
 
     def metrics(self) -> Any:

@@ -2,21 +2,22 @@
 
 import atexit
 import logging
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.store import find_checkpoint
-from meshwright.config import Config, load_config
-from meshwright.config.explain import validate
 from meshwright.data.datasets import Data, from_user
 from meshwright.errors import InputError
 from meshwright.models.provider import ModelProvider
 from meshwright.observe.console import logging_to
+from meshwright.observe.profiler import Profiler
+from meshwright.observe.services import named_trackers
+from meshwright.observe.trackers import Tracker, Trackers
 from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
 from meshwright.runtime.session import Runtime, start_runtime
 from meshwright.train.callbacks import Callback
@@ -25,10 +26,11 @@ from meshwright.train.export import check_export, export_run
 from meshwright.train.guards import Guard
 from meshwright.train.job import Job
 from meshwright.train.loop import Loop, Result
+from meshwright.train.own_loop import ConfigLike, as_config
 from meshwright.train.reporting import Reporter, log_opening
 from meshwright.train.resolve import resolve
 from meshwright.train.saving import Saver, Start
-from meshwright.train.state import identity, restore, saves_frozen
+from meshwright.train.state import identity, restore, saves_frozen, whole_weights
 from meshwright.train.task import Task
 
 logger = logging.getLogger(__name__)
@@ -39,19 +41,21 @@ class Trainer:
 
     def __init__(
         self,
-        config: Config | dict[str, Any] | str | Path | None = None,
+        config: ConfigLike = None,
         *,
-        model: nn.Module | ModelProvider | None = None,
-        task: Task | None = None,
+        model: nn.Module | ModelProvider | Callable[..., nn.Module | ModelProvider] | None = None,
+        task: Task | Callable[..., Task] | None = None,
         data: Any = None,
         optimizer: OptimizerFactory | None = None,
         schedule: ScheduleFactory | None = None,
         callbacks: Sequence[Callback] = (),
+        trackers: Sequence[Tracker] = (),
         runtime: Runtime | None = None,
     ) -> None:
         """`config` may also be a job file or a dict of sections. `data` is a `Data` or a dataset."""
-        if not isinstance(config, Config):
-            config = validate(config) if isinstance(config, dict) else load_config(config)
+        config = as_config(config)
+        if runtime is not None and not config.distributed.model_fields_set:
+            config = config.model_copy(update={"distributed": runtime.layout})
         if runtime is not None and runtime.layout != config.distributed.resolve(runtime.world_size):
             raise InputError("The runtime was started with another [distributed] section than the job's.")
         self._owns_runtime = runtime is None
@@ -60,9 +64,11 @@ class Trainer:
         self._stop_requested = False
         try:
             with logging_to(None, self.runtime.rank), self.runtime.together():
-                code = Code(model, task, data, optimizer, schedule, callbacks)
+                code = Code(model, task, data, optimizer, schedule, callbacks, trackers)
                 self._resolved = resolve(config, self.runtime.world_size, code, self.runtime.is_main_process)
-        except InputError:
+            # Some ranks may have been given no callbacks, and must still learn of a stop.
+            self._has_callbacks = any(self.runtime.all_gather_objects(bool(self._resolved.code.callbacks)))
+        except BaseException:
             self.close()
             raise
         self.config = self._resolved.config
@@ -87,9 +93,9 @@ class Trainer:
             stack.enter_context(saver)
             stack.enter_context(logging_to(Path(config.run.dir), runtime.rank))
             guard.phase(0, "setup")
-            if config.export.dir is not None:
-                with runtime.together():
-                    check_export(config, self._resolved.provider)
+            with runtime.together():
+                check_export(config, self._resolved.provider)
+                chosen = self._choose_trackers()
             job = Job(self._resolved, runtime)
             log_opening(job)
             start = saver.start(identity(job))
@@ -99,10 +105,15 @@ class Trainer:
                     "%s %s.", "Resuming from" if start.resumed else "Branching from", start.checkpoint.folder
                 )
             self._job = job
-            with Reporter(job, last_step) as reporter:
-                result = Loop(job, saver, guard, reporter, saves_frozen(job, start), self._notify).run(
-                    last_step
-                )
+            trackers = Trackers(
+                chosen, start.checkpoint.state.get("trackers", {}) if start and start.resumed else {}
+            )
+            with (
+                Reporter(job, last_step, trackers) as reporter,
+                closing(Profiler(config, runtime)) as profiler,
+            ):
+                loop = Loop(job, saver, guard, reporter, profiler, saves_frozen(job, start), self._notify)
+                result = loop.run(last_step)
             logger.info("%s at step %d of %d.", result.status.capitalize(), result.step, total)
             if result.status == "finished" and config.export.dir is not None:
                 guard.phase(result.step, "export")
@@ -136,6 +147,20 @@ class Trainer:
             checkpoint = find_checkpoint(path)
         self._build(Start(checkpoint, resumed=True, optimizer=False))
 
+    def state_dict(self) -> dict[str, Tensor]:
+        """The weights under the unsplit model's names, whole and on the host, on every rank."""
+        return whole_weights(self._ready().model, self.runtime)
+
+    def _choose_trackers(self) -> list[Tracker]:
+        log, own = self.config.log, self._resolved.code.trackers
+        if not self.runtime.is_main_process:
+            return []
+        if (log.project or log.name) and not (own or {"wandb", "mlflow"} & set(log.trackers)):
+            raise InputError(
+                "log.project and log.name have no effect without wandb or mlflow in log.trackers."
+            )
+        return [*named_trackers(self.config), *own]
+
     def _ready(self) -> Job:
         """Before `fit`, the weights are those of the run's newest checkpoint, or else the initial ones."""
         if self._job is None:
@@ -155,10 +180,9 @@ class Trainer:
         self._job = job
 
     def _notify(self, event: str, *args: Any) -> bool:
-        callbacks = self._resolved.code.callbacks
-        for callback in callbacks:
+        for callback in self._resolved.code.callbacks:
             getattr(callback, event)(self, *args)
-        return bool(callbacks) and bool(self.runtime.all_reduce(self._stop_requested, "max"))
+        return self._has_callbacks and bool(self.runtime.all_reduce(self._stop_requested, "max"))
 
     def close(self) -> None:
         """Release the model, and the runtime if this trainer started it."""
