@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from meshwright.cli import checkpoints, export, inspect, submit, train
+from meshwright.cli import checkpoints, export, inspect, plan, report, submit, train
 from meshwright.errors import InputError, RunError
 
 app = typer.Typer(
@@ -18,6 +18,8 @@ app.command()(train.init)
 app.command()(train.prepare)
 app.command()(train.train)
 app.command()(inspect.verify)
+app.command()(plan.plan)
+app.command()(report.report)
 app.command("eval")(inspect.evaluate)
 app.command()(inspect.generate)
 app.command()(export.export)

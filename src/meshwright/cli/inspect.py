@@ -1,12 +1,13 @@
 """`verify`, `eval` and `generate`."""
 
 import json
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from meshwright.cli.options import MAX_LOCAL_RANKS, JobFile, Nproc, Overrides, RunDir
+from meshwright.cli.options import MAX_LOCAL_RANKS, JobFile, Nproc, Overrides, RunDir, overridden
 
 
 def verify(
@@ -17,22 +18,23 @@ def verify(
     ] = 2,
     steps: Annotated[int, typer.Option(min=1, help="Steps over which loss and norm are compared.")] = 3,
     shrink: Annotated[
-        bool, typer.Option("--shrink", help="First cut the job's width, depth and length.")
+        bool, typer.Option("--shrink", help="First cut the model, the data and the layout to size.")
     ] = False,
 ) -> None:
     """Check that the job's layout gives the same run as one process. Exits 1 if not."""
     from meshwright.config import load_config
 
     config = load_config(job, overrides or ())
-    config.distributed.resolve(nproc)
-    from meshwright.tools import shrink as shrinking
-    from meshwright.tools import verify as verifying
+    with tempfile.TemporaryDirectory(prefix="meshwright-shrink-") as folder:
+        if shrink:
+            from meshwright.tools import shrink as shrinking
 
-    if shrink:
-        config = shrinking.shrink(config, nproc)
-        sizes = ", ".join(f"{key} {config.model.config[key]}" for key in ("num_hidden_layers", "hidden_size"))
-        print(f"Shrunk to {sizes}, {config.train.global_batch_size} × {config.data.seq_len} tokens a step.")
-    verdict = verifying.verify(config, nproc, steps)
+            config = shrinking.shrink(config, nproc, steps, Path(folder), overridden(overrides))
+            print(shrinking.describe(config, nproc))
+        config.distributed.resolve(nproc)
+        from meshwright.tools import verify as verifying
+
+        verdict = verifying.verify(config, nproc, steps)
     print(verdict)
     raise typer.Exit(0 if verdict.passed else 1)
 

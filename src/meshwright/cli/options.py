@@ -14,3 +14,8 @@ Overrides = Annotated[
 Nproc = Annotated[
     int | None, typer.Option(min=1, max=MAX_LOCAL_RANKS, help="Ranks to start on this machine.")
 ]
+
+
+def overridden(overrides: list[str] | None) -> set[str]:
+    """The `section.key` of each override."""
+    return {text.partition("=")[0].strip() for text in overrides or ()}

@@ -1,29 +1,114 @@
-"""A job cut down to fit one machine, in a way that keeps its layout's arithmetic."""
+"""A job cut down to fit one machine, in a way that keeps what is uneven about it. No torch."""
 
+import contextlib
+import itertools
+import json
 import math
+import random
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
-from meshwright.config import Config
-from meshwright.config.architecture import known_keys
+from meshwright.config import Config, DataConfig, DistributedConfig
+from meshwright.config.architecture import Architecture, Unsupported
 from meshwright.config.batches import plan_batches
+from meshwright.config.distributed import AUTO, divisors
+from meshwright.config.layout import check_layout
+from meshwright.config.patterns import matches
 from meshwright.errors import InputError
-from meshwright.models.decoder.provider import DecoderProvider
-from meshwright.train.resolve import resolve
+from meshwright.tools.outline import builtin_architecture, parameter_names, without_source
 
-MAX_LENGTH = 128
+MAX_LENGTH = 64
+MAX_VOCABULARY = 512
+_AXES = ("tp", "pp", "cp", "ep", "dp_shard", "dp_replicate")
 
 
-def shrink(config: Config, nproc: int) -> Config:
-    """Narrower, shallower, shorter and from random weights. The data, vocabulary and layout stay."""
-    resolved = resolve(config, nproc, progress=True, fetch=False)
-    if not isinstance(resolved.provider, DecoderProvider):
-        raise InputError(f"--shrink needs the built-in decoder, not {resolved.provider.describe()}.")
-    config, arch, layout = resolved.config, resolved.provider.arch, config.distributed.resolve(nproc)
-    # The same remainders as before, so that what was uneven stays uneven.
+def shrink(config: Config, nproc: int, steps: int, folder: Path, held: Collection[str] = ()) -> Config:
+    """Narrower, shallower and shorter, from random weights, on made-up rows that are written to `folder`.
+
+    The job's own `code.data` stays, and with it the vocabulary. So do the `held` degrees (`distributed.tp`).
+    """
+    try:
+        arch = builtin_architecture(config)
+    except Unsupported as reason:
+        raise InputError(f"--shrink needs the built-in decoder, and {reason}.") from None
+    given = _fitted(config.distributed, nproc, held)
+    layout = given.resolve(nproc)
+    check_layout(arch, layout)
+    split = [min(count, 2) for count in layout.pp_split] if layout.pp > 1 and layout.pp_split else None
+
+    small = without_source(config)
+    keys = small.model.config | _smaller(arch, layout, split and sum(split), small.model.config)
+    if config.code.data is None:
+        keys["vocab_size"] = size = min(
+            arch.vocab_size, MAX_VOCABULARY // layout.tp * layout.tp + arch.vocab_size % layout.tp
+        )
+        keys["pad_token_id"] = arch.pad_id and arch.pad_id % size
+        small = small.model_copy(update={"data": _made_up_data(config.data, size, folder)})
+
+    batch = config.train.global_batch_size
+    rows = min(plan_batches(batch, config.train.micro_batch_size, layout).rows, 2)
+    batch = min(batch, layout.dp * rows * max(layout.stage_count, 2) + batch % layout.dp)
+    small = small.model_copy(update={"distributed": given}).replace(
+        model={"config": keys},
+        train={
+            "steps": steps,
+            "epochs": None,
+            "tokens": None,
+            "global_batch_size": batch,
+            "micro_batch_size": rows,
+        },
+        distributed={"pp_split": split},
+    )
+    if config.code.schedule is None:  # A long warm-up would leave these few steps without effect.
+        small = small.replace(schedule={"warmup_steps": 0})
+    return _without_lost_patterns(small, parameter_names(config, arch))
+
+
+def describe(small: Config, nproc: int) -> str:
+    keys, tokens = small.model.config, f"{small.train.global_batch_size} × {small.data.seq_len} tokens a step"
+    model = (
+        f"{keys['num_hidden_layers']} layers of width {keys['hidden_size']}, {keys['vocab_size']} token ids"
+    )
+    return f"Shrunk to {model} and {tokens}, as {small.distributed.resolve(nproc).describe()}."
+
+
+def _fitted(layout: DistributedConfig, nproc: int, held: Collection[str]) -> DistributedConfig:
+    """The job's layout if `nproc` ranks can run it. Else the one that keeps most of its axes in use."""
+    with contextlib.suppress(InputError):
+        layout.resolve(nproc)
+        return layout
+
+    def options(name: str) -> list[int]:
+        size = getattr(layout, name)
+        if f"distributed.{name}" in held:
+            return [size]
+        return divisors(nproc if name == "dp_shard" or size == AUTO else math.gcd(size, nproc))
+
+    def likeness(other: DistributedConfig) -> tuple[Any, ...]:
+        resolved = other.resolve(nproc)
+        kept = [getattr(resolved, name) > 1 and getattr(layout, name) != 1 for name in _AXES]
+        return sum(kept), kept, [getattr(resolved, name) for name in _AXES]
+
+    found = []
+    for degrees in itertools.product(*map(options, _AXES)):
+        changes: dict[str, Any] = dict(zip(_AXES, degrees, strict=True))
+        if changes["pp"] != layout.pp:
+            changes |= {"pp_split": None, "pp_stages_per_rank": layout.stages_per_rank}
+        if layout.edp_shard > 1 and "distributed.edp_shard" not in held:
+            changes["edp_shard"] = AUTO
+        with contextlib.suppress(InputError):
+            found.append((likeness(other := layout.model_copy(update=changes)), other))
+    return max(found, key=lambda entry: entry[0])[1] if found else layout
+
+
+def _smaller(
+    arch: Architecture, layout: DistributedConfig, layers: int | None, keys: dict[str, Any]
+) -> dict[str, Any]:
+    """Sizes with the same remainders as before."""
     common = math.gcd(arch.heads // layout.tp, arch.kv_heads // math.gcd(arch.kv_heads, layout.tp))
-    split = layout.pp_split and [min(count, 2) for count in layout.pp_split]
     least = max(layout.stage_count + 1, arch.sparse_layers[0] + 1 if arch.sparse_layers else 0)
-    layers = sum(split) if split and layout.pp > 1 else min(arch.layers, least)
+    layers = layers or min(arch.layers, least)
     changes: dict[str, Any] = {
         "num_hidden_layers": layers,
         "hidden_size": min(arch.hidden_size, 64),
@@ -32,7 +117,6 @@ def shrink(config: Config, nproc: int) -> Config:
         "num_key_value_heads": arch.kv_heads // common,
         "head_dim": min(arch.head_dim, 16),
     }
-    keys = resolved.provider.config
     if keys.get("layer_types"):
         changes["layer_types"] = keys["layer_types"][:layers]
     if any(arch.windows):
@@ -43,19 +127,36 @@ def shrink(config: Config, nproc: int) -> Config:
         changes["num_experts_per_tok"] = min(arch.top_k, max(experts // 2, 1))
         if arch.model_type == "qwen3_moe":
             changes["moe_intermediate_size"] = min(arch.expert_size, 32)
-    known = known_keys(arch.model_type)
-    model = {
-        "source": None,
-        "revision": None,
-        "config": {k: v for k, v in keys.items() if k in known} | changes,
-    }
+    return changes
 
-    plan = plan_batches(config.train.global_batch_size, config.train.micro_batch_size, layout)
-    size, rows = config.train.global_batch_size, min(plan.rows, 2)
-    train = {"steps": resolved.total_steps, "epochs": None, "tokens": None, "micro_batch_size": rows}
-    train["global_batch_size"] = min(size, layout.dp * rows * max(layout.stage_count, 2) + size % layout.dp)
-    data: dict[str, Any] = {"seq_len": min(config.data.seq_len, MAX_LENGTH), "overlong": "truncate"}
-    if config.data.tokenizer is None and resolved.tokenizer is not None:
-        data["tokenizer"] = config.model.source
-    data = data if resolved.datasets.corpus else {}
-    return config.replace(model=model, train=train, data=data, distributed={"pp_split": split})
+
+def _made_up_data(data: DataConfig, vocabulary: int, folder: Path) -> DataConfig:
+    """Documents of uneven length whose first tokens are not supervised."""
+    draw, length, path = random.Random(0), min(data.seq_len, MAX_LENGTH), folder / "rows.jsonl"
+    with path.open("w") as file:
+        for _ in range(256):
+            ids = draw.choices(range(vocabulary), k=draw.randint(2, max(length, 2)))
+            given = draw.randrange(len(ids) // 2)
+            print(json.dumps({"input_ids": ids, "labels": [-100] * given + ids[given:]}), file=file)
+    return DataConfig(train=str(path), seq_len=length, pack=data.pack, cache_dir=str(folder / "cache"))
+
+
+def _without_lost_patterns(small: Config, names: list[str]) -> Config:
+    """Leave out the patterns that named only layers which are gone."""
+    left = parameter_names(small, builtin_architecture(small))
+
+    def stays(pattern: str) -> bool:
+        return any(matches(name, pattern) for name in left) or not any(
+            matches(name, pattern) for name in names
+        )
+
+    groups = [group.model_dump() for group in small.optimizer.groups if stays(group.match)]
+    small = small.replace(
+        model={"freeze": list(filter(stays, small.model.freeze))}, optimizer={"groups": groups}
+    )
+    if (lora := small.lora) is None:
+        return small
+    targets = [] if lora.targets == "all-linear" else list(filter(stays, lora.targets))
+    return small.replace(
+        lora={"targets": targets or "all-linear", "also_train": list(filter(stays, lora.also_train))}
+    )

@@ -1,0 +1,189 @@
+"""A rank's peak of tensor memory, as the largest of the few moments of a step at which it can occur."""
+
+import functools
+from typing import NamedTuple
+
+from meshwright.config import DistributedConfig
+from meshwright.tools.plan.workload import (
+    Choice,
+    Layer,
+    Slice,
+    Stage,
+    Unit,
+    Workload,
+    distinct_ranks,
+    sizes_of,
+    spread,
+    units_of,
+)
+
+
+class Memory(NamedTuple):
+    """Bytes. The parts add up to the peak."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    """All else at the peak: activations, the loss's logits, and buffers for communication."""
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def fullest_rank(work: Workload, choice: Choice) -> tuple[int, Memory]:
+    """The pipeline rank that needs most, and what it needs."""
+    peaks = [
+        (rank, _peak(work, choice, rank, stages))
+        for stages, rank in distinct_ranks(work, choice.layout).items()
+    ]
+    return max(peaks, key=lambda peak: peak[1].total)
+
+
+def _peak(work: Workload, choice: Choice, rank: int, stages: tuple[Stage, ...]) -> Memory:
+    layout, part, count, size = choice.layout, choice.slice, choice.batches.count, work.itemsize
+    first, last = any(stage.first for stage in stages), any(stage.last for stage in stages)
+    layers = [kind for stage in stages for kind in stage.layers]
+    blocks = [(unit, n) for layer, n in layers for unit in units_of(work, layer, part.tp, part.ep)]
+    roots = [(units_of(work, work.tables(s.first, s.last), part.tp, part.ep)[0], 1) for s in stages]
+    weights, gradients, state = _resident(work, choice, roots, blocks)
+
+    # FSDP's buffers. A pipeline gathers and reduces outside its steady state.
+    wrapped = [(unit, n) for unit, n in blocks if _is_wrapped(layout, unit) and layout.pp == 1]
+    block = max((unit.size for unit, _ in wrapped), default=0) * size
+    block_gradient = max((unit.trained for unit, _ in wrapped), default=0)
+    root = roots[0][0].trained * (_is_wrapped(layout, roots[0][0]) and layout.pp == 1)
+    reducing = block_gradient * work.reduce_itemsize
+    # Replicas free their copies in each forward, and keep them after every backward but the last.
+    lingering = sum(n * u.size * size for u, n in wrapped) * (
+        choice.reshards and choice.reduces_once and count > 1
+    )
+
+    stream, table = (
+        sizes_of(work, False, part).stream * size,
+        units_of(work, (work.head,), part.tp, part.ep)[0],
+    )
+    saved = [(n, *_activations(work, layer, part)) for layer, n in layers]
+    one_layer = max((kept for _, kept, _ in saved), default=0)
+    working = max((extra for _, _, extra in saved), default=0)
+    micro_batch = sum(n * kept for n, kept, _ in saved) + (len(stages) - last) * stream
+    head, loss = _loss(work, part, table) if last else (0, 0)
+    # torch keeps a buffer for everything that a stage receives in a step, both ways.
+    received = sum(2 - stage.first - stage.last for stage in stages) * count * stream
+    flying = _in_flight(choice, rank)
+    others = received + (flying - 1) * (micro_batch + head * (layout.pp_schedule == "gpipe"))
+    earlier = gradients * (count > 1)
+    in_fsdp = _is_wrapped(layout, table)
+    head_gradient = table.trained * last * (size if in_fsdp else work.main_itemsize * (count == 1))
+    lookup = work.embedding.trained * first * table.size * size * (1 + (work.arch.tied and last))
+    # Stochastic rounding works on one weight at a time in float32, and Muon on rounds of whole matrices.
+    rounding = (
+        max(u.largest / spread(layout, u)[0] for u, _ in roots + blocks) * 26 * (work.main_itemsize == 2)
+    )
+    orthogonalising = min(sum(u.for_muon for u, _ in blocks), 1 << 26) * 4 * size
+
+    gathering = block * choice.reshards
+    at_bottom = gradients + head_gradient * in_fsdp + block_gradient * size + reducing + gathering + lingering
+    moments = {
+        "the loss": others + micro_batch + loss + earlier + block,
+        "backward through the top layer": others
+        + micro_batch
+        + working
+        + earlier
+        + head_gradient
+        + 2 * gathering,
+        "and through the bottom one": others + one_layer + working + at_bottom,
+        "the embedding's gradient": others + stream + gradients + lookup + reducing + lingering,
+        "the tables' reduction": received + gradients + root * (size + work.reduce_itemsize),
+        "the update": received + gradients + rounding + orthogonalising,
+    }
+    return Memory(weights, gradients, state, max(moments.values()) - gradients)
+
+
+def _is_wrapped(layout: DistributedConfig, unit: Unit) -> bool:
+    return spread(layout, unit) != (1, 1)
+
+
+def _resident(
+    work: Workload, choice: Choice, roots: list[tuple[Unit, int]], blocks: list[tuple[Unit, int]]
+) -> tuple[float, float, float]:
+    """Weights, gradients and optimizer state that last through the step, gathered copies included."""
+    layout, size, main = choice.layout, work.itemsize, work.main_itemsize
+    weights = gradients = state = 0.0
+    for units, stays_gathered in ((roots, True), (blocks, not choice.reshards)):
+        for unit, n in units:
+            shards, wrapped = spread(layout, unit)[0], _is_wrapped(layout, unit)
+            # Without FSDP, forward reads a rounded copy of the main weights that is always there.
+            stored = unit.trained * (main - size if wrapped or main == size else main) + unit.size * size
+            weights += n * (stored / shards + unit.size * size * (wrapped and stays_gathered))
+            whole = wrapped and choice.reduces_once and choice.batches.count > 1
+            gradients += n * unit.trained * (work.reduce_itemsize if whole else main / shards)
+            state += n * (2 * unit.trained - unit.for_muon) * main / shards
+    return weights, gradients, state
+
+
+def _in_flight(choice: Choice, rank: int) -> float:
+    """How many micro-batches have been through all of a rank's stages and wait for backward, at most."""
+    layout, count = choice.layout, choice.batches.count
+    if layout.pp == 1:
+        return 1
+    per_rank, after = layout.stages_per_rank, layout.pp - 1 - rank
+    forwards = {
+        "gpipe": count,
+        "1f1b": after + 1,
+        "interleaved_1f1b": (per_rank - 1) * layout.pp + 2 * after + 1,
+        "interleaved_zero_bubble": per_rank * layout.pp,
+        "zbv": 2 * layout.pp,
+    }
+    return min(forwards[layout.pp_schedule] / per_rank, count)
+
+
+@functools.lru_cache(1 << 14)
+def _activations(work: Workload, layer: Layer, part: Slice) -> tuple[float, float]:
+    """The bytes that a layer keeps for backward, and those that it needs on top while backward runs."""
+    s, size = sizes_of(work, layer.sparse, part), work.itemsize
+    _, *experts = units_of(work, layer, part.tp, part.ep)
+    trained = {weight.columns > 1 for weight in layer.weights if weight.trained and weight.cut != "ep"}
+    inputs, norms = True in trained, False in trained  # A product keeps a factor only to train the other.
+    # A fused norm keeps its input. On CPU it is plain operators, which keep float32 copies.
+    norm = size if work.fused_norms else 4 + 4 * norms
+    attention = size * (2 * s.q + 2 * (s.gathered_kv or s.kv))
+    everything = (
+        norm * (2 * s.stream + (s.q + s.kv) * work.arch.qk_norm) + attention + size * s.whole * inputs
+    )
+    products = size * (2 * s.q + 2 * s.kv + 2 * s.inner)
+    # A compiled block computes the gate's activation again.
+    inner = 3 - work.compiled + (bool(experts[0].trained) if experts else inputs)
+    if layer.sparse:
+        router = s.tokens // part.tp * (work.arch.hidden_size * inputs + 2 * work.arch.experts) * 4
+        everything += size * (inner * s.inner + (1 + bool(experts[0].trained)) * s.routed) + router
+        products += size * (s.whole + 3 * s.routed + 3 * s.stream)  # Its parts are recomputed one by one.
+    else:
+        everything += size * (inner * s.inner + s.whole * inputs)
+        products += size * 2 * s.whole
+    backward = size * (2 * s.stream + max(2 * s.inner, 2 * s.routed, 2 * s.whole))
+    if part.recompute == "none":
+        return everything, backward
+    if part.recompute == "full":
+        return size * s.stream, everything + backward
+    return size * s.stream + products, max(everything - products, 0) + backward
+
+
+def _loss(work: Workload, part: Slice, table: Unit) -> tuple[float, float]:
+    """What the output layer and the loss keep for backward, and the most that they hold at once."""
+    s, size = sizes_of(work, False, part), work.itemsize
+    ways = 1 if work.config.distributed.loss_parallel else part.tp
+    weight, trained = table.size * ways, table.trained * ways
+    norm = s.stream * (size if work.fused_norms else 8)
+    chunk = min(s.tokens, work.loss_chunk) * weight // work.arch.hidden_size
+    several = s.tokens > work.loss_chunk
+    logits = chunk * (4 if size == 4 else 6)  # In float32, and rounded.
+    # The weight's gradient is summed in float32 as the chunks go by.
+    summing = trained * (size + 4 * (several or size == 2))
+    # A chunk's logits are made while the last one's are still there, and so is its part of the gradient.
+    fullest = max(
+        logits + summing + max(logits * several, trained * size * (several or size == 2)), 2 * trained * size
+    )
+    kept = norm + (s.whole + trained) * size
+    return kept, norm + (3 * s.whole + weight * (ways > 1)) * size + fullest

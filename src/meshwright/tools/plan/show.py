@@ -1,0 +1,114 @@
+"""A plan as JSON and as text."""
+
+import json
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from meshwright.config.hardware import Hardware
+from meshwright.tools.plan.memory import Memory
+from meshwright.tools.plan.search import FOLLOWERS, MAX_GPUS, Row, gpus_needed, least_memory, usable_memory
+from meshwright.tools.plan.speed import flops_per_token
+from meshwright.tools.plan.workload import Choice, Workload
+
+DEGREES = ("pp", "dp_replicate", "dp_shard", "cp", "tp", "ep")
+
+
+def settings_of(choice: Choice) -> dict[str, Any]:
+    layout = {name: getattr(choice.layout, name) for name in (*DEGREES, "pp_schedule")}
+    return layout | {"micro_batch_size": choice.micro_batch_size, "recompute": choice.recompute}
+
+
+def memory_of(memory: Memory) -> dict[str, Any]:
+    return {"memory_bytes": round(memory.total), "memory": {k: round(v) for k, v in memory._asdict().items()}}
+
+
+def record_of(work: Workload, row: Row, held: Collection[str]) -> dict[str, Any]:
+    """Tokens are those of full sequences. A run whose length is in epochs has no total time."""
+    train, choice, seconds = work.config.train, row.choice, row.time.total
+    tokens = train.global_batch_size * work.config.data.seq_len
+    steps = train.steps or (train.tokens and math.ceil(train.tokens / tokens))
+    peak = work.hardware.tflops * 1e12 * choice.layout.world_size
+    overrides = [
+        f"{'train' if name in ('micro_batch_size', 'recompute') else 'distributed'}.{name}={value}"
+        for name, value in settings_of(choice).items()
+        if name != "pp_schedule" or choice.layout.pp > 1
+    ]
+    for name, default in FOLLOWERS.items():  # What the job file says of them may not suit these degrees.
+        value = getattr(work.config.distributed, name)
+        if name not in DEGREES and value != default:
+            text = json.dumps(value if f"distributed.{name}" in held else default, separators=(",", ":"))
+            overrides.append(f"distributed.{name}={text}")
+    return {
+        **settings_of(choice),
+        "micro_batches": choice.batches.count,
+        **memory_of(row.memory),
+        "step_seconds": seconds,
+        "seconds": row.time._asdict(),
+        "tokens_per_s": tokens / seconds,
+        "mfu": tokens / seconds * flops_per_token(work) / peak,
+        "total_seconds": steps and steps * seconds,
+        "overrides": overrides,
+    }
+
+
+def table_of(work: Workload, rows: Sequence[Row], held: Collection[str]) -> str:
+    head = "layout micro-batch recompute GB weights+grads+optim+activ step(s) compute+comm+bubble tokens/s MFU total"
+    lines = [head.split()]
+    for row in rows:
+        record = record_of(work, row, held)
+        lines.append(
+            [
+                row.choice.layout.describe(),
+                f"{row.choice.batches.count} × {row.choice.batches.rows}",
+                row.choice.recompute,
+                _figure(row.memory.total / 1e9),
+                " + ".join(_figure(part / 1e9) for part in row.memory),
+                _figure(row.time.total),
+                " + ".join(map(_figure, row.time)),
+                f"{record['tokens_per_s']:,.0f}",
+                f"{record['mfu']:.0%}",
+                _duration(record["total_seconds"]),
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines
+    )
+
+
+def describe(hardware: Hardware, gpus: int) -> str:
+    return f"{gpus} × {hardware.name} with {_figure(usable_memory(hardware) / 1e9)} GB each for tensors"
+
+
+def describe_memory(memory: Memory) -> str:
+    parts = ", ".join(f"{name} {_figure(size / 1e9)}" for name, size in memory._asdict().items())
+    return f"{_figure(memory.total / 1e9)} GB ({parts})"
+
+
+def explain_misfit(work: Workload, gpus: int, held: Collection[str]) -> str:
+    least, needed = least_memory(work, gpus, held), gpus_needed(work, gpus, held)
+    text = f"Nothing fits on {describe(work.hardware, gpus)}: the leanest layout needs {_figure(least / 1e9)} GB. "
+    if needed is None:
+        fixed = " with the settings that are held" * bool(held)
+        return text + f"Nor does it fit on up to {MAX_GPUS:,} devices{fixed}."
+    return text + f"It fits on {needed} devices."
+
+
+def _figure(value: float) -> str:
+    return (
+        f"{value:,.0f}"
+        if value >= 100 or not value
+        else f"{value:.{1 if value >= 10 else 2 if value >= 0.1 else 3}f}"
+    )
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    name, size = next(
+        unit
+        for unit in (("days", 86400), ("h", 3600), ("min", 60), ("s", 1))
+        if seconds >= 2 * unit[1] or unit[1] == 1
+    )
+    return f"{seconds / size:,.1f} {name}"

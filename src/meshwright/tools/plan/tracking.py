@@ -1,0 +1,95 @@
+"""Counting the bytes of live tensors while real code runs, on real tensors or on fake ones."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, Self
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshwright.data.loader import Batch
+from meshwright.runtime import private
+from meshwright.tools.plan.memory import Memory
+from meshwright.train.job import Job
+
+
+class Tracker(private.TorchDispatchMode):
+    """Counts the storage of every operator's results. A kernel's own scratch space is not seen."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._sizes: dict[int, int] = {}
+        self._freed: list[int] = []  # Other threads free tensors too, and appending is atomic.
+        self._live = 0
+
+    def __enter__(self) -> Self:
+        resize = torch.UntypedStorage.resize_
+
+        def tracked_resize(storage: torch.UntypedStorage, size: int) -> Any:
+            result = resize(storage, size)
+            self._count(storage)
+            return result
+
+        # FSDP frees and gathers weights by resizing their storage, which is not an operator.
+        self._patch = mock.patch.object(torch.UntypedStorage, "resize_", tracked_resize)
+        self._patch.start()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._patch.stop()
+        super().__exit__(*error)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # It comes back as operators on the local tensors.
+        if private.active_fake_mode() is not None:  # DTensor is working out the shape of a whole tensor.
+            return op(*args, **kwargs or {})
+        result = self.run(op, args, kwargs or {})
+        for tensor in private.tensors_in(result):
+            if not tensor.is_meta:
+                self._count(tensor.untyped_storage())
+        return result
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    @property
+    def live(self) -> int:
+        while self._freed:
+            self._live -= self._sizes.pop(self._freed.pop())
+        return self._live
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        live, key = self.live, id(storage)
+        if key not in self._sizes:
+            weakref.finalize(storage, self._freed.append, key).atexit = False
+        self._live = live + storage.nbytes() - self._sizes.get(key, 0)
+        self._sizes[key] = storage.nbytes()
+        self.peak = max(self.peak, self._live)
+
+
+def track_step(job: Job, batch: Batch, tracker: Tracker) -> Memory:
+    """The peak of one step. What is not a rank's own weights, gradients or state counts as activations."""
+    weights = job.model.weights
+    weights.collect_gradients()  # Zeros: an update with them makes the state that every later step has.
+    job.optimizers.step(1.0)
+    weights.clear_gradients()
+    tracker.peak = tracker.live
+    totals = job.compute_gradients(batch)
+    gradients = bytes_of(shard.local.grad for shard in weights.trainable if shard.local.grad is not None)
+    job.update(batch, totals)
+    parameters = [private.local_tensor(p) for stage in job.model.stages.values() for p in stage.parameters()]
+    held = bytes_of([*parameters, *(shard.local for shard in job.model.shards)])
+    state = bytes_of(shard.local for shard in job.optimizers.state())
+    return Memory(held, gradients, state, tracker.peak - held - gradients - state)
+
+
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    """Each storage once."""
+    storages = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors)}
+    return sum(storage.nbytes() for storage in storages.values())

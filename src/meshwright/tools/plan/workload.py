@@ -1,0 +1,255 @@
+"""A job as the estimates see it: the decoder's weights, and what one rank holds of them and of a batch."""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from meshwright.config import Config, DistributedConfig
+from meshwright.config.architecture import (
+    Architecture,
+)
+from meshwright.config.batches import BatchPlan
+from meshwright.config.hardware import Hardware
+from meshwright.config.layout import split_layers
+from meshwright.config.patterns import check_matched, matches
+from meshwright.tools.outline import (
+    Cut,
+    Parameter,
+    builtin_architecture,
+    layer_parameters,
+    parameter_names,
+    table_parameters,
+)
+
+
+class Weight(NamedTuple):
+    """A `Parameter` without its name, so that layers can be alike."""
+
+    rows: int
+    columns: int
+    cut: Cut
+    matrices: int
+    trained: bool
+    for_muon: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Stands for all the layers that are alike."""
+
+    weights: tuple[Weight, ...]
+    sparse: bool
+    window: int | None
+
+
+class Stage(NamedTuple):
+    layers: tuple[tuple[Layer, int], ...]
+    """Each kind, and how many there are."""
+    first: bool
+    last: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    config: Config
+    hardware: Hardware
+    arch: Architecture
+    layers: tuple[Layer, ...]
+    embedding: Weight
+    head: Weight
+    itemsize: int
+    """Bytes of a number in forward and backward."""
+    compiled: bool
+    fused_norms: bool
+    loss_chunk: int
+
+    @property
+    def main_itemsize(self) -> int:
+        """Bytes of a number in the trained weights, their gradients and the optimizer's state."""
+        return 4 if self.config.optimizer.fp32_main_params else self.itemsize
+
+    @property
+    def reduce_itemsize(self) -> int:
+        return 4 if self.config.distributed.reduce_dtype == "float32" else 2
+
+    def tables(self, first: bool, last: bool) -> tuple[Weight, ...]:
+        """The embedding and the output layer, as far as a stage has them."""
+        if self.arch.tied:
+            return (self.embedding,) * (first or last)
+        return (self.embedding,) * first + (self.head,) * last
+
+
+class Slice(NamedTuple):
+    """All that decides a layer's work on one rank for one micro-batch."""
+
+    rows: int
+    tp: int
+    cp: int
+    ep: int
+    recompute: str
+
+
+class Choice(NamedTuple):
+    """One way to run the job."""
+
+    layout: DistributedConfig
+    batches: BatchPlan
+    micro_batch_size: int
+    recompute: str
+
+    @property
+    def slice(self) -> Slice:
+        return Slice(self.batches.rows, self.layout.tp, self.layout.cp, self.layout.ep, self.recompute)
+
+    @property
+    def reshards(self) -> bool:
+        return self.layout.pp == 1 and self.layout.reshard_after_forward is not False
+
+    @property
+    def reduces_once(self) -> bool:
+        """Whether gradients stay whole until the step's last micro-batch."""
+        return not self.reshards or self.layout.dp_shard * self.layout.cp == 1
+
+
+class Sizes(NamedTuple):
+    """Numbers in each kind of activation of a layer, on one rank."""
+
+    tokens: int
+    stream: int
+    """The residual stream, which sequence parallel splits."""
+    whole: int
+    """The input of a split layer."""
+    q: int
+    kv: int
+    """Keys or values, as projected."""
+    gathered_kv: int
+    """Keys or values that attention reads under cp; else 0."""
+    inner: int
+    routed: int
+    """The copies of tokens that go to experts."""
+
+
+@functools.lru_cache(1 << 14)
+def sizes_of(work: Workload, sparse: bool, part: Slice) -> Sizes:
+    arch, tp, length = work.arch, part.tp, part.rows * work.config.data.seq_len
+    tokens = -(-length // (part.cp * 16 * tp)) * 16 * tp
+    kv_heads = arch.kv_heads if arch.kv_heads % tp else arch.kv_heads // tp
+    read_heads = kv_heads if not arch.kv_heads % tp else arch.heads // tp if tp % arch.kv_heads else 1
+    copies = tokens // tp * arch.top_k * sparse
+    return Sizes(
+        tokens,
+        stream=tokens * arch.hidden_size // (tp if work.config.distributed.sequence_parallel else 1),
+        whole=tokens * arch.hidden_size,
+        q=tokens * arch.heads // tp * arch.head_dim,
+        kv=tokens * kv_heads * arch.head_dim,
+        # A rank's two pieces of a document read the keys up to their ends: a little over one document.
+        gathered_kv=(part.cp > 1) * (length + tokens // 2) * read_heads * arch.head_dim,
+        inner=copies * arch.expert_size if sparse else tokens * arch.intermediate_size // tp,
+        routed=copies * arch.hidden_size,
+    )
+
+
+def local_shape(work: Workload, weight: Weight, tp: int, ep: int) -> tuple[int, int, int]:
+    """Matrices, rows and columns that a rank has of a weight, before FSDP shards it."""
+    cuts_rows = weight.cut == "rows" or (weight.cut == "kv" and work.arch.kv_heads % tp == 0)
+    return (
+        weight.matrices // (ep if weight.cut == "ep" else 1),
+        -(-weight.rows // tp) if cuts_rows else weight.rows,
+        -(-weight.columns // tp) if weight.cut == "columns" else weight.columns,
+    )
+
+
+class Unit(NamedTuple):
+    """What FSDP gathers and reduces at once, in numbers."""
+
+    size: int
+    trained: int
+    for_muon: int
+    largest: int
+    experts: bool
+
+
+@functools.lru_cache(1 << 12)
+def units_of(work: Workload, owner: Layer | tuple[Weight, ...], tp: int, ep: int) -> tuple[Unit, ...]:
+    """The dense unit of a layer or of a stage's tables, and after it the experts' if there are any."""
+    units = []
+    for experts in (False, True):
+        weights = [
+            w for w in (owner.weights if isinstance(owner, Layer) else owner) if (w.cut == "ep") == experts
+        ]
+        shapes = [local_shape(work, weight, tp, ep) for weight in weights]
+        sizes = [count * rows * columns for count, rows, columns in shapes]
+        trained = [size * weight.trained for size, weight in zip(sizes, weights, strict=True)]
+        for_muon = sum(size * weight.for_muon for size, weight in zip(trained, weights, strict=True))
+        if weights or not experts:
+            units.append(Unit(sum(sizes), sum(trained), for_muon, max(trained, default=0), experts))
+    return tuple(units)
+
+
+def spread(layout: DistributedConfig, unit: Unit) -> tuple[int, int]:
+    """Over how many ranks a unit is sharded, and how many copies of the shards there are."""
+    if unit.experts:
+        return layout.edp_shard, layout.dp * layout.cp * layout.tp // (layout.ep * layout.edp_shard)
+    return layout.dp_shard * layout.cp, layout.dp_replicate
+
+
+def distinct_ranks(work: Workload, layout: DistributedConfig) -> dict[tuple[Stage, ...], int]:
+    """Each set of stages that a pipeline rank holds, and the earliest rank that holds such a set."""
+    split = layout.pp_split if layout.pp > 1 else None
+    return _distinct_ranks(work, layout.pp, layout.pp_schedule, layout.stages_per_rank, split)
+
+
+@functools.lru_cache(256)
+def _distinct_ranks(
+    work: Workload, pp: int, schedule: Any, per_rank: int, split: Any
+) -> dict[tuple[Stage, ...], int]:
+    layout = DistributedConfig(pp=pp, pp_schedule=schedule, pp_stages_per_rank=per_rank, pp_split=split)
+    costs = [work.arch.layer_flops(layer, work.config.data.seq_len) for layer in range(work.arch.layers)]
+    by_rank: list[tuple[Stage, ...]] = [()] * pp
+    for index, cut in enumerate(split_layers(costs, layout, work.arch.head_flops)):
+        layers = tuple(Counter(work.layers[cut.start : cut.stop]).items())
+        by_rank[layout.rank_of_stage(index)] += (Stage(layers, index == 0, index == layout.stage_count - 1),)
+    return {stages: by_rank.index(stages) for stages in by_rank}
+
+
+def read_workload(config: Config, hardware: Hardware) -> Workload:
+    arch, lora = builtin_architecture(config), config.lora
+    names = parameter_names(config, arch)
+    check_matched("model.freeze", config.model.freeze, names)
+    if lora is not None:
+        check_matched("lora.also_train", lora.also_train, names)
+        check_matched("lora.targets", () if lora.targets == "all-linear" else lora.targets, names)
+
+    def weight(found: Parameter) -> Weight:
+        def among(patterns: list[str]) -> bool:
+            return any(matches(found.name, pattern) for pattern in patterns)
+
+        trained = (lora is None or ".lora_" in found.name or among(lora.also_train)) and not among(
+            config.model.freeze
+        )
+        for_muon = (
+            config.optimizer.name == "muon" and found.columns > 1 and not among(config.optimizer.muon_except)
+        )
+        return Weight(found.rows, found.columns, found.cut, found.matrices, trained, for_muon)
+
+    kinds = functools.cache(Layer)
+    layers = tuple(
+        kinds(tuple(map(weight, layer_parameters(config, arch, index))), index in arch.sparse_layers, window)
+        for index, window in enumerate(arch.windows)
+    )
+    ends = tuple(map(weight, table_parameters(arch)))
+    dtype, on_device = config.distributed.param_dtype, hardware.accelerator
+    compiled = on_device if config.train.compile == "auto" else config.train.compile
+    return Workload(
+        config,
+        hardware,
+        arch,
+        layers,
+        embedding=ends[0],
+        head=ends[-1],
+        itemsize=2 if dtype == "bfloat16" or (dtype == "auto" and on_device) else 4,
+        compiled=compiled,
+        fused_norms=compiled or on_device,
+        loss_chunk=4096 if on_device else 512,
+    )

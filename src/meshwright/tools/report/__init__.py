@@ -1,0 +1,1 @@
+"""`meshwright report`: runs as one self-contained page. `runs` reads, `charts` draws and `page` writes."""

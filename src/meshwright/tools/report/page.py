@@ -1,0 +1,62 @@
+"""The page: tables, and charts with plotly.js inside the file, so that it opens anywhere without a network."""
+
+import os
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from plotly.offline import get_plotlyjs
+
+from meshwright.errors import InputError
+from meshwright.tools.report.charts import COLOURS, MARKS, draw
+from meshwright.tools.report.runs import MAX_METRICS, Run, read_runs
+
+
+def write_report(folders: Sequence[Path], out: Path) -> None:
+    """The file is replaced in one move, so a browser never sees half of it."""
+    page, scratch = render(read_runs(folders)), out.parent / f".report-{os.getpid()}.html"
+    try:
+        scratch.write_text(page, encoding="utf-8", errors="replace")
+        try:
+            scratch.replace(out)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}; name another file with --out.") from None
+
+
+def render(runs: Sequence[Run]) -> str:
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    settings = {key: [run.settings.get(key, "(not set)") for run in runs] for key in keys}
+    source = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    return (
+        jinja2.Environment(autoescape=True)
+        .from_string(source)
+        .render(
+            runs=list(zip(runs, COLOURS, map(_summary, runs), strict=False)),
+            charts=draw(runs),
+            marks={kind: look[1] for kind, look in MARKS.items()},
+            settings=settings,
+            differences={key: values for key, values in settings.items() if len(set(values)) > 1},
+            max_metrics=MAX_METRICS,
+            plotly=get_plotlyjs(),
+        )
+    )
+
+
+def _summary(run: Run) -> dict[str, str]:
+    def figure(key: str, form: str, pick: Callable[[np.ndarray], Any] = lambda values: values[-1]) -> str:
+        return format(pick(run.series[key].values), form) if key in run.series else "–"
+
+    return {
+        "Step": figure("step", ",.0f"),
+        "Tokens": figure("tokens", ",.0f"),
+        "Last loss": figure("loss", ".4g"),
+        "Best evaluation": figure("eval/loss", ".4g", np.min),
+        "Median tokens/s": figure("tokens_per_s", ",.0f", np.median),
+        "Skipped": str(sum(mark.kind == "skipped step" for mark in run.marks)),
+        "Layout": run.layout or "–",
+    }

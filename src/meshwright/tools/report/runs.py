@@ -1,0 +1,125 @@
+"""Reading a run's folder, which may be live, and thinning what is too long to draw."""
+
+import json
+import os
+import sys
+import tomllib
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshwright.errors import InputError
+from meshwright.observe import history
+from meshwright.observe.events import read_events
+
+MAX_RUNS = 10
+MAX_METRICS = 200
+BUCKETS = 1000
+
+
+class Series(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+
+
+class Mark(NamedTuple):
+    kind: str
+    step: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    series: dict[str, Series]
+    """The finite values of each metric."""
+    left_out: int
+    """Metrics beyond the most that are read."""
+    marks: list[Mark]
+    layout: str
+    settings: dict[str, str]
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Each is named by as much of its path as tells it from the others."""
+    paths = list(dict.fromkeys(folder.resolve() for folder in folders))
+    if len(paths) > MAX_RUNS:
+        raise InputError(f"A report overlays at most {MAX_RUNS} runs, not {len(paths)}.")
+    common = os.path.commonpath([path.parent for path in paths])
+    runs = []
+    for path in paths:
+        try:
+            if not (path / history.FILE).is_file():
+                raise InputError(f"{path} is not a run's folder: it has no {history.FILE}.")
+            runs.append(_read_run(path, os.fsencode(path.relative_to(common)).decode(errors="replace")))
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+    return runs
+
+
+def _read_run(folder: Path, name: str) -> Run:
+    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    left_out, marks, layout = set(), [], ""
+    for record in history.read_history(folder):
+        if not 0 <= (step := record["step"]) < 2**53:
+            continue
+        if record.get("skipped"):
+            marks.append(Mark("skipped step", step, "skipped"))
+        for key, value in record.items():
+            if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+                if key in points or len(points) < MAX_METRICS:
+                    points[key].extend((step, value))
+                else:
+                    left_out.add(key)
+    for event in read_events(folder):
+        if event.kind == "checkpoint":
+            marks.append(Mark("checkpoint", event.step, "checkpoint"))
+        elif event.kind == "start":
+            if event.step and layout and event.layout != layout:
+                marks.append(Mark("layout change", event.step, f"from {layout} to {event.layout}"))
+            elif event.step:
+                marks.append(Mark("resume", event.step, "resumed"))
+            layout = event.layout
+    series = {key: Series(*np.frombuffer(pairs).reshape(-1, 2).T) for key, pairs in points.items()}
+    return Run(name, series, len(left_out), marks, layout, _settings(folder / "config.toml"))
+
+
+def _settings(path: Path) -> dict[str, str]:
+    """As written, not validated: the run may come from another version."""
+
+    def flat(table: dict[str, Any], prefix: str) -> dict[str, str]:
+        found = {}
+        for key, value in table.items():
+            if isinstance(value, dict):
+                found |= flat(value, f"{prefix}{key}.")
+            else:
+                found[prefix + key] = (
+                    value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+                )
+        return found
+
+    try:
+        return flat(tomllib.loads(path.read_text(encoding="utf-8")), "") if path.is_file() else {}
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def thin(series: Series) -> Series:
+    """The ends, and the lowest and the highest point of each stretch, so that every spike stays."""
+    if len(series.steps) <= 2 * BUCKETS:
+        return series
+    kept = {0, len(series.steps) - 1}
+    for stretch in np.array_split(np.arange(len(series.steps)), BUCKETS):
+        kept |= {stretch[series.values[stretch].argmin()], stretch[series.values[stretch].argmax()]}
+    return Series(series.steps[sorted(kept)], series.values[sorted(kept)])
+
+
+def thin_marks(marks: Sequence[Mark]) -> list[Mark]:
+    """Of marks so close that they would cover each other, the first."""
+    width = max(mark.step for mark in marks) // BUCKETS + 1 if len(marks) > BUCKETS else 1
+    return list({mark.step // width: mark for mark in reversed(marks)}.values())[::-1]
