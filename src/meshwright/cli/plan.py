@@ -93,9 +93,7 @@ def _trace(config: "Config", gpus: int, hardware: "Hardware", as_json: bool) -> 
         print(json.dumps([record | {"rank": rank, "fits": fits}], indent=1))
         return fits
     batches = choice.batches
-    print(
-        f"Rank {rank} of {gpus}: {choice.layout.describe()}; {batches.count} × {batches.rows} sequences a step."
-    )
+    print(f"Rank {rank} of {gpus}: {choice.layout.describe()}; {batches.count} × {batches.rows} sequences.")
     print(f"Traced without compilation: {show.describe_memory(traced)}")
     if row:
         print(f"Estimated likewise:         {row['estimated_memory_bytes'] / 1e9:.3g} GB")

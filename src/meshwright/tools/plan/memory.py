@@ -146,15 +146,14 @@ def _activations(work: Workload, layer: Layer, part: Slice) -> tuple[float, floa
     _, *experts = units_of(work, layer, part.tp, part.ep)
     trained = {weight.columns > 1 for weight in layer.weights if weight.trained and weight.cut != "ep"}
     inputs, norms = True in trained, False in trained  # A product keeps a factor only to train the other.
-    # A fused norm keeps its input. On CPU it is plain operators, which keep float32 copies.
-    norm = size if work.fused_norms else 4 + 4 * norms
+    # A fused norm keeps its input. In bfloat16 on CPU it is plain operators, which keep float32 copies.
+    norm = size if work.fused_norms or size == 4 else 4 + 4 * norms
     attention = size * (2 * s.q + 2 * (s.gathered_kv or s.kv))
     everything = (
         norm * (2 * s.stream + (s.q + s.kv) * work.arch.qk_norm) + attention + size * s.whole * inputs
     )
     products = size * (2 * s.q + 2 * s.kv + 2 * s.inner)
-    # A compiled block computes the gate's activation again.
-    inner = 3 - work.compiled + (bool(experts[0].trained) if experts else inputs)
+    inner = 2 + (bool(experts[0].trained) if experts else inputs)
     if layer.sparse:
         router = s.tokens // part.tp * (work.arch.hidden_size * inputs + 2 * work.arch.experts) * 4
         everything += size * (inner * s.inner + (1 + bool(experts[0].trained)) * s.routed) + router
@@ -175,7 +174,7 @@ def _loss(work: Workload, part: Slice, table: Unit) -> tuple[float, float]:
     s, size = sizes_of(work, False, part), work.itemsize
     ways = 1 if work.config.distributed.loss_parallel else part.tp
     weight, trained = table.size * ways, table.trained * ways
-    norm = s.stream * (size if work.fused_norms else 8)
+    norm = s.stream * (size if work.fused_norms or size == 4 else 8)
     chunk = min(s.tokens, work.loss_chunk) * weight // work.arch.hidden_size
     several = s.tokens > work.loss_chunk
     logits = chunk * (4 if size == 4 else 6)  # In float32, and rounded.

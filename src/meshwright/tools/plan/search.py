@@ -43,7 +43,7 @@ def choice_of(config: Config, gpus: int) -> Choice:
 
 
 def rank_choices(work: Workload, gpus: int, held: Collection[str]) -> list[Row]:
-    """The choices that fit, fastest first. The settings in `held`, as `section.key`, keep the job's values."""
+    """The choices that fit, fastest first. The `held` settings (`section.key`) keep the job's values."""
     limit, rows = usable_memory(work.hardware), []
     fitting = [c for c in _leanest(work, gpus, held) if fullest_rank(work, c)[1].total <= limit]
     if len(fitting) > MAX_LAYOUTS:

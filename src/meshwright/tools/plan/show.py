@@ -12,6 +12,10 @@ from meshwright.tools.plan.speed import flops_per_token
 from meshwright.tools.plan.workload import Choice, Workload
 
 DEGREES = ("pp", "dp_replicate", "dp_shard", "cp", "tp", "ep")
+_COLUMNS = [
+    *("layout", "micro-batches", "recompute", "GB", "weights+grads+optim+activ"),
+    *("step (s)", "compute+comm+bubble", "tokens/s", "MFU", "total"),
+]
 
 
 def settings_of(choice: Choice) -> dict[str, Any]:
@@ -53,8 +57,7 @@ def record_of(work: Workload, row: Row, held: Collection[str]) -> dict[str, Any]
 
 
 def table_of(work: Workload, rows: Sequence[Row], held: Collection[str]) -> str:
-    head = "layout micro-batch recompute GB weights+grads+optim+activ step(s) compute+comm+bubble tokens/s MFU total"
-    lines = [head.split()]
+    lines = [_COLUMNS]
     for row in rows:
         record = record_of(work, row, held)
         lines.append(
@@ -87,28 +90,22 @@ def describe_memory(memory: Memory) -> str:
 
 
 def explain_misfit(work: Workload, gpus: int, held: Collection[str]) -> str:
-    least, needed = least_memory(work, gpus, held), gpus_needed(work, gpus, held)
-    text = f"Nothing fits on {describe(work.hardware, gpus)}: the leanest layout needs {_figure(least / 1e9)} GB. "
+    least, needed = _figure(least_memory(work, gpus, held) / 1e9), gpus_needed(work, gpus, held)
+    text = f"Nothing fits on {describe(work.hardware, gpus)}: the leanest layout needs {least} GB. "
     if needed is None:
-        fixed = " with the settings that are held" * bool(held)
-        return text + f"Nor does it fit on up to {MAX_GPUS:,} devices{fixed}."
+        return text + f"Nor does it fit on up to {MAX_GPUS:,} devices{' with these overrides' * bool(held)}."
     return text + f"It fits on {needed} devices."
 
 
 def _figure(value: float) -> str:
-    return (
-        f"{value:,.0f}"
-        if value >= 100 or not value
-        else f"{value:.{1 if value >= 10 else 2 if value >= 0.1 else 3}f}"
-    )
+    digits = 0 if value >= 100 or not value else 1 if value >= 10 else 2 if value >= 0.1 else 3
+    return f"{value:,.{digits}f}"
 
 
 def _duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
-    name, size = next(
-        unit
-        for unit in (("days", 86400), ("h", 3600), ("min", 60), ("s", 1))
-        if seconds >= 2 * unit[1] or unit[1] == 1
-    )
-    return f"{seconds / size:,.1f} {name}"
+    for name, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {name}"
+    return f"{seconds:.1f} s"

@@ -148,6 +148,8 @@ class _Faker(Tracker):
         if op.namespace == "c10d":
             if op is torch.ops.c10d.alltoall_base_.default and not _is_fake(args[0]):
                 args[0].copy_(args[1])  # Peers route as this rank does.
+            if op is torch.ops.c10d.recv_.default and not _is_fake(args[0][0]):
+                args[0][0].fill_(1)  # Stages vote on whether their shapes are known.
             return op(*args, **kwargs)
         source = args[0] if args and isinstance(args[0], Tensor) else None
         if op is aten._local_scalar_dense.default and _is_fake(source):

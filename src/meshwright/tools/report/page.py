@@ -1,4 +1,4 @@
-"""The page: tables, and charts with plotly.js inside the file, so that it opens anywhere without a network."""
+"""The page: tables, and charts with plotly.js inside the file, so that it opens without a network."""
 
 import os
 from collections.abc import Callable, Sequence
