@@ -75,9 +75,8 @@ def compare(name, rounds, gsm8k, folder):
         statistics.median(r["rate"] for rs in runs.values() for r in rs),
     )
     print(f"\n{name}: the best matrix-product rate is {rate / 1e9:.0f} GFLOP/s\n")
-    print(
-        f"| | Runs | {'Examples' if workload.lora else 'Tokens'}/s | meshwright's lead | Peak memory | Of that rate |"
-    )
+    unit = "Examples" if workload.lora else "Tokens"
+    print(f"| | Runs | {unit}/s | meshwright's lead | Peak memory | Of that rate |")
     print("|---|--:|--:|--:|--:|--:|")
     for contender, results in runs.items():
         seconds, memory = (statistics.median(r[key] for r in results) for key in ("seconds", "memory"))

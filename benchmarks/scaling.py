@@ -67,9 +67,8 @@ def ranks():
             lines, _ = run(workload, 2, distributed=layout, train={"micro_batch_size": rows})
             shares[name].append(alone[kind] / median(lines) / 2)
     for name, found in shares.items():
-        print(
-            f"| {name} | {LAYOUTS[name][0]} | {statistics.median(found):.0%} ({min(found):.0%}–{max(found):.0%}) |"
-        )
+        spread = f"{min(found):.0%}–{max(found):.0%}"
+        print(f"| {name} | {LAYOUTS[name][0]} | {statistics.median(found):.0%} ({spread}) |")
 
 
 def overhead():
@@ -113,9 +112,7 @@ def startup():
                 f"data.cache_dir={folder}/cache",
                 "train.stop_at=1",
             )
-            print(
-                f"First step of the starter job, {nproc} rank(s): {seconds('train', *arguments, until='step 1/'):.1f} s"
-            )
+            print(f"First step, {nproc} rank(s): {seconds('train', *arguments, until='step 1/'):.1f} s")
 
 
 def main():

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -53,13 +55,11 @@ def test_emulated_float8_follows_float32(tmp_path, recipe, ranks):
 def test_all_blocks_and_batches_share_one_graph_without_breaks(tmp_path, monkeypatch, arch, recompute):
     graphs = []
 
-    def tracing(function):  # Forward and backward are traced as for a GPU, but no C++ is built.
-        return real_compile(
-            function, backend=lambda graph, inputs: graphs.append(graph) or aot_eager(graph, inputs)
-        )
+    def tracing(graph, inputs):  # Forward and backward are traced as for a GPU, but no C++ is built.
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    real_compile, aot_eager = torch.compile, torch._dynamo.lookup_backend("aot_eager")
-    monkeypatch.setattr(torch, "compile", tracing)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=tracing))
     torch._dynamo.reset()
     counters.clear()
     config = tiny_job(
