@@ -18,6 +18,7 @@ import torch
 from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.errors import InputError, RunError
+from meshwright.launch import nodes
 from meshwright.launch.job import run_job
 from meshwright.launch.local import launch
 from meshwright.observe.history import read_history
@@ -83,6 +84,7 @@ def _main(server, function, notes, config, options, env):
     forkserver._forkserver._forkserver_address = server
     forkserver.ensure_running = forkserver._forkserver.ensure_running = lambda: None
     tempfile.tempdir = str(notes)
+    nodes.LAST_CALL_SEC = 2
     socket.getfqdn = lambda *_: "127.0.0.1"  # What elastic tells the other nodes.
     output = os.open(notes / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)

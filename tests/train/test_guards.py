@@ -5,14 +5,21 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import psutil
 import pytest
 import torch
 
+from meshwright.checkpoint.folders import list_checkpoints
+from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config import Config
+from meshwright.data.datasets import Data
 from meshwright.errors import RunError
 from meshwright.launch.local import launch
 from meshwright.runtime.session import start_runtime
+from meshwright.train.callbacks import Callback
 from meshwright.train.guards import MAX_SKIPPED_STEPS, Guard
+from meshwright.train.task import Task
+from meshwright.train.trainer import Trainer
 
 
 @contextmanager
@@ -133,3 +140,47 @@ def fail_on_rank_1_and_tell(folder):
 def test_the_other_ranks_name_the_first_failure(tmp_path):
     seen = launch(fail_on_rank_1_and_tell, 2, tmp_path)
     assert seen == ["Rank 1 failed at step 7, in data: KeyError: 'the cause'", "'the cause'"]
+
+
+class Fragile(Task):
+    def loss(self, outputs, batch, context):
+        return outputs.square().mean(-1)
+
+
+def fit_samples(folder, samples, steps, workers=0, callbacks=()):
+    config = {
+        "run": {"dir": str(folder)},
+        "data": {"shuffle": False},
+        "train": {"steps": steps, "global_batch_size": 2},
+        "checkpoint": {"every": 1, "keep": 20},
+        "distributed": {"device": "cpu"},
+    }
+    data = Data(list(torch.tensor(samples)[:, None].expand(-1, 4)), workers=workers)
+    with Trainer(
+        config, model=torch.nn.Linear(4, 4), task=Fragile(), data=data, callbacks=callbacks
+    ) as trainer:
+        return trainer.fit().status
+
+
+def test_a_bad_sample_on_one_rank_skips_the_step_on_all_and_many_stop_the_run_unsaved(tmp_path):
+    nan = float("nan")
+    with pytest.raises(RunError, match="5 steps in a row, up to step 8"):
+        launch(fit_samples, 2, tmp_path, [1.0, 2.0, 3.0, nan, 5.0, 6.0] + [7.0, nan] * 7, 10)
+    assert [step for step, _ in list_checkpoints(tmp_path)] == [1, 3]
+    assert "Step 2 is skipped: the gradient is not finite" in (tmp_path / "logs/rank-0.log").read_text()
+    saved = find_checkpoint(tmp_path)
+    assert all(saved.read(key).isfinite().all() for key in saved.tensors if not key.startswith("task/"))
+
+
+class Preempt(Callback):
+    def on_step(self, trainer, metrics):
+        if trainer.step == 2:
+            (worker,) = psutil.Process().children()
+            for number in (signal.SIGUSR1, signal.SIGTERM):  # From another process, as Slurm's are.
+                subprocess.run(["sh", "-c", f"kill -{int(number)} {worker.pid}"], check=True)
+        if trainer.step == 8:  # Further than the worker had read ahead.
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_the_workers_that_load_data_survive_a_preemption(tmp_path):
+    assert launch(fit_samples, 1, tmp_path, [1.0] * 40, 20, 1, [Preempt()]) == ["preempted"]

@@ -5,11 +5,15 @@ import functools
 import logging
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch.distributed as dist
-from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTimeoutError
+from torch.distributed.elastic.rendezvous import (
+    RendezvousConnectionError,
+    RendezvousError,
+    RendezvousTimeoutError,
+)
 
 from meshwright.config import Config
 from meshwright.errors import InputError, RunError
@@ -50,15 +54,7 @@ def run_job(
             )
         return _run_here(function, config, place)
     kind = device_type(config.distributed.device)
-    devices = device_count(kind)
-    if nproc is None:
-        nproc = devices if devices and (most > 1 or place.launcher == "slurm") else 1
-    check_nproc(nproc)
-    if devices is not None and nproc > devices:
-        raise InputError(
-            f"--nproc {nproc} is more than this host's {devices} {kind} devices; use fewer, "
-            'or distributed.device="cpu".'
-        )
+    nproc = _ranks_here(nproc, kind, take_all=most > 1 or place.launcher == "slurm")
     if nproc == most == 1 and not max_restarts:
         return _run_here(function, config, place)
     is_host = None
@@ -67,31 +63,47 @@ def run_job(
         rdzv_endpoint, is_host = f"{place.host}:{place.port}", place.rank == 0
     for count in (least, most):
         config.distributed.resolve(nproc * count)
-    make_agent = functools.partial(Agent, _as_rank, (function, config), nproc, fork=kind == "cpu")
+    agent_for = functools.partial(
+        Agent, _as_rank, (function, config), nproc, fork=kind == "cpu", max_restarts=max_restarts
+    )
     if most == 1:
         with one_node() as nodes:
-            return _supervise(make_agent(nodes, max_restarts=max_restarts))
+            return _supervise(agent_for(nodes))
     in_folder = functools.partial(nodes_in, Path(config.run.dir).expanduser(), least, most)
-    agent = None
+    with _explaining_rendezvous(rdzv_endpoint or config.run.dir, least):
+        if rdzv_endpoint is None:
+            return _supervise(agent_for(in_folder()))
+        agent = agent_for(nodes_at(rdzv_endpoint, least, most, is_host=is_host))
+        try:
+            return _supervise(agent)
+        except (RendezvousConnectionError, dist.DistNetworkError):
+            if least == most:
+                raise
+        logger.warning("The node at %s is gone. The others meet in the run's folder.", rdzv_endpoint)
+        return _supervise(agent_for(in_folder(), max_restarts=agent.restarts_left))
+
+
+def _ranks_here(nproc: int | None, kind: str, take_all: bool) -> int:
+    devices = device_count(kind)
+    if nproc is None:
+        return devices if devices and take_all else 1
+    check_nproc(nproc)
+    if devices is not None and nproc > devices:
+        raise InputError(
+            f"--nproc {nproc} is more than this host's {devices} {kind} devices; use fewer, "
+            'or distributed.device="cpu".'
+        )
+    return nproc
+
+
+@contextlib.contextmanager
+def _explaining_rendezvous(where: str, least: int) -> Iterator[None]:
     try:
-        if rdzv_endpoint is not None:
-            try:
-                agent = make_agent(
-                    nodes_at(rdzv_endpoint, least, most, is_host=is_host), max_restarts=max_restarts
-                )
-                return _supervise(agent)
-            except (RendezvousError, dist.DistError) as error:
-                if agent is None or least == most or isinstance(error, RendezvousTimeoutError):
-                    raise
-                logger.warning("The node at %s is gone. The others meet in the run's folder.", rdzv_endpoint)
-                max_restarts = agent.restarts_left
-        return _supervise(make_agent(in_folder(), max_restarts=max_restarts))
+        yield
     except RendezvousTimeoutError:
-        raise RunError(f"Fewer than {least} nodes came together within {JOIN_SEC} s.") from None
+        raise RunError(f"Fewer than {least} nodes came together at {where} within {JOIN_SEC} s.") from None
     except (RendezvousError, dist.DistError) as error:
-        raise RunError(
-            f"No contact with the other nodes at {rdzv_endpoint or config.run.dir}: {error}"
-        ) from None
+        raise RunError(f"No contact with the other nodes at {where}: {error.__cause__ or error}") from None
 
 
 def _supervise(agent: Agent) -> int:

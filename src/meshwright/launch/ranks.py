@@ -19,7 +19,7 @@ from meshwright.train.failures import STOP_SIGNALS, Failure
 
 _PRELOAD = [
     *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"),
-    *("meshwright.runtime.session", __name__),
+    *("meshwright.train.trainer", __name__),
 ]
 
 
@@ -104,6 +104,7 @@ def _main(
     for descriptor, stream in streams.items():
         os.dup2(stream.fileno(), descriptor)
         stream.close()
+    multiprocessing.set_start_method(None, force=True)  # Data workers start as they would under torchrun.
     os.environ.clear()
     os.environ.update(env)
     try:

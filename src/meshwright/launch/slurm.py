@@ -25,10 +25,8 @@ if [ "$restart" -gt {max_requeues} ]; then
 fi
 
 set -e
-{setup}set +e
-
-{command}
-status=$?
+{setup}status=0
+{command} || status=$?
 
 if [ -e {folder}/"{saved}" ]; then
     if [ "$restart" -ge {max_requeues} ]; then

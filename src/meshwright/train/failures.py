@@ -24,9 +24,13 @@ class PeerLost(RunError):
     """This rank failed only because another did."""
 
 
+class Hang(RunError):
+    """A rank stood still for too long, or its host has dropped off the network."""
+
+
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["input", "run", "peer"]
+    kind: Literal["input", "run", "peer", "hang"]
     message: str
     time: float
 
@@ -34,6 +38,8 @@ class Failure:
     def of(cls, error: BaseException, rank: int) -> "Failure":
         if isinstance(error, InputError):
             return cls("input", str(error), time.time())
+        if isinstance(error, Hang):
+            return cls("hang", str(error), time.time())
         message = str(error)
         if not isinstance(error, RunError):
             message = f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"

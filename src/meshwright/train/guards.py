@@ -111,7 +111,7 @@ class Guard:
             advice = failures.memory_advice(self._config)
             error = RunError(f"{who} ran out of memory {where}. {detail}\n{advice}")
         elif failures.is_timeout(error):
-            error = RunError(watchdog.describe_hang())
+            error = failures.Hang(watchdog.describe_hang())
         elif failures.is_lost_peer(error):
             lost = f"{who} lost contact with another rank {where}: that rank has died or was killed."
             return failures.PeerLost(watchdog.first_failure() or lost)

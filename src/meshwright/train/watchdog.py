@@ -111,7 +111,7 @@ class Watchdog:
             # Just ahead of the groups' own timeout, at which NCCL aborts the process without a word.
             # Set-up may wait for hours on the workers that tokenize.
             if still >= self._timeout - 3 * self._tick and self.phase != SETUP:
-                self._end(Failure("run", self.describe_hang(), time.time()))
+                self._end(Failure("hang", self.describe_hang(), time.time()))
             if (failure := self.first_failure()) is not None:
                 since_failure += self._tick
                 if since_failure >= _PATIENCE_SEC:
