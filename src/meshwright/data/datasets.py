@@ -99,6 +99,8 @@ def from_corpus(corpus: Corpus) -> Datasets:
 def from_user(data: Any) -> Datasets:
     """`data` is a `Data`, or just a dataset to train on."""
     data = data if isinstance(data, Data) else Data(data)
+    if data.workers < 0:
+        raise InputError(f"Data.workers={data.workers} must be 0 or more.")
     held_out = data.eval if isinstance(data.eval, dict) else {} if data.eval is None else {"": data.eval}
     for dataset in (*([] if data.train is None else [data.train]), *held_out.values()):
         if isinstance(dataset, str | torch.utils.data.DataLoader) or not (

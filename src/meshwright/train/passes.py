@@ -22,6 +22,7 @@ from meshwright.runtime.session import Runtime
 from meshwright.train.assemble import Model
 from meshwright.train.resolve import Resolved
 from meshwright.train.task import Context, Loss, Task
+from meshwright.train.weighing import weigh
 
 Mode = Literal["train", "evaluate", "predict"]
 
@@ -65,9 +66,8 @@ class Passes:
             if self._reference is not None:
                 self._reference._refer(work, count)
             if self._pipeline is not None and mode == "train":
-                shapes: list[Any] = []
-                map_batch(lambda tensor: shapes.append((tensor.shape[1:], tensor.dtype)), batch.data)
-                self._pipeline.train(work.forward, self._probe(work), count, tuple(shapes))
+                with _input_errors_unwrapped():
+                    self._pipeline.train(work.forward, self._probe(work), count, self._shapes(batch))
             elif self._pipeline is not None:
                 self._pipeline.forward(work.forward, count)
             else:
@@ -84,6 +84,14 @@ class Passes:
             if self._pipeline is not None or mode != "train":
                 reshard(stage)
         return work.outcome
+
+    def _shapes(self, batch: Batch) -> tuple[Any, ...]:
+        """What a pipeline keeps a schedule for. Ranks that share FSDP units must build theirs together."""
+        shapes: list[Any] = []
+        map_batch(lambda tensor: shapes.append((tensor.shape[1:], tensor.dtype)), batch.data)
+        if self.resolved.datasets.corpus is not None:
+            return tuple(shapes)
+        return tuple(self.runtime.all_gather_objects(tuple(shapes), "dp"))  # A collate may pad differently.
 
     def _refer(self, work: "_Work", count: int) -> None:
         """Run these stages, which are the frozen ones, over another model's micro-batches."""
@@ -207,42 +215,22 @@ class _Work:
             map_batch(lambda t: t.register_hook(torch.zeros_like) if t.requires_grad else None, outputs)
         loss = self._task.loss(outputs, data, context)
         loss = loss if isinstance(loss, Loss) else Loss(loss)
-        total, aux, weight = _weigh(loss, len(micro_batch.places), micro_batch.size, context.saw_real)
+        total, aux, weight = weigh(loss, len(micro_batch.places), micro_batch.size, context.saw_real)
         if self._passes.counts:
             has_aux = torch.full_like(weight, loss.aux is not None)
             self.outcome.sums += torch.stack([total, aux, weight, has_aux]).detach()
         return total + aux
 
 
-def _weigh(loss: Loss, real: int, size: int, saw_real: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Σ value·weight, Σ aux·weight and Σ weight over a micro-batch's real rows."""
-    if not isinstance(loss.value, Tensor) or loss.value.shape not in ((), (size,)):
-        found = f"shape {tuple(loss.value.shape)}" if isinstance(loss.value, Tensor) else repr(loss.value)
-        raise InputError(
-            f"A task's loss is a tensor with one number, or one for each of {size} rows; not {found}."
-        )
-    by_row = loss.value.ndim == 1
-    if not by_row and 0 < real < size and not saw_real:
-        raise InputError(
-            "The task's loss is one number over rows of which some are filler. Return one loss for each row "
-            "(reduction='none'), or leave out the rows where context.real is false."
-        )
-    weight = torch.as_tensor((1 if by_row else real) if loss.weight is None else loss.weight).detach()
-    if weight.shape not in ((), loss.value.shape) or (by_row and loss.weight is not None and not weight.ndim):
-        raise InputError(
-            f"A loss of shape {tuple(loss.value.shape)} has a weight of shape {tuple(weight.shape)}."
-        )
-    weight = upload(weight, loss.value.device).float().expand_as(loss.value)
-    weight = weight * (torch.arange(size, device=weight.device) < real if by_row else real > 0)
-
-    def weighted(values: Tensor) -> Tensor:
-        return (torch.where(weight != 0, values.float(), 0) * weight).sum()
-
-    return (
-        weighted(loss.value),
-        weight.new_zeros(()) if loss.aux is None else weighted(loss.aux),
-        weight.sum(),
-    )
+@contextmanager
+def _input_errors_unwrapped() -> Iterator[None]:
+    """torch's stages turn whatever a forward raises into a `RuntimeError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__cause__, InputError):
+            raise error.__cause__ from None
+        raise
 
 
 def _join(parts: list[Any], sizes: list[int]) -> Any:
