@@ -94,8 +94,6 @@ def _trace(config: "Config", gpus: int, hardware: "Hardware", as_json: bool) -> 
         return fits
     batches = choice.batches
     print(f"Rank {rank} of {gpus}: {choice.layout.describe()}; {batches.count} × {batches.rows} sequences.")
-    print(f"Traced without compilation: {show.describe_memory(traced)}")
-    if row:
-        print(f"Estimated likewise:         {row['estimated_memory_bytes'] / 1e9:.3g} GB")
+    print(show.describe_trace(traced, row.get("estimated_memory_bytes")))
     print(f"It {'fits' if fits else 'does not fit'} on {show.describe(hardware, gpus)}.")
     return fits

@@ -1,5 +1,6 @@
 """A job's model as far as its config tells: the architecture, and the decoder's parameters. No torch."""
 
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from meshwright.config import Config
@@ -17,7 +18,7 @@ from meshwright.errors import InputError
 
 Cut = Literal["rows", "columns", "kv", "ep"] | None
 """What tp cuts: `kv` is the rows, if tp divides the key heads. Only ep cuts experts."""
-# A job that gives all of these is taken to give the whole architecture.
+# A job that gives all of these is taken to give the whole architecture, and the Hub is not asked.
 _SHAPE = {
     *("model_type", "vocab_size", "hidden_size", "intermediate_size"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -37,7 +38,7 @@ class Parameter(NamedTuple):
 def model_keys(config: Config) -> dict[str, Any]:
     """The keys of the job's `config.json`. Of a source, only that file is read, and only if need be."""
     given, source = config.model.config, config.model.source
-    if source is not None and not _SHAPE.issubset(given):
+    if source is not None and (Path(source).expanduser().is_dir() or not _SHAPE.issubset(given)):
         from meshwright.weights.source import open_source
 
         return merge_config(open_source(source, config.model.revision).config, given)

@@ -38,7 +38,7 @@ def shrink(config: Config, nproc: int, steps: int, folder: Path, held: Collectio
     split = [min(count, 2) for count in layout.pp_split] if layout.pp > 1 and layout.pp_split else None
 
     small = without_source(config)
-    keys = small.model.config | _smaller(arch, layout, split and sum(split), small.model.config)
+    keys = small.model.config | _smaller(arch, layout, sum(split or ()), small.model.config)
     if config.code.data is None:
         keys["vocab_size"] = size = min(
             arch.vocab_size, MAX_VOCABULARY // layout.tp * layout.tp + arch.vocab_size % layout.tp
@@ -103,9 +103,9 @@ def _fitted(layout: DistributedConfig, nproc: int, held: Collection[str]) -> Dis
 
 
 def _smaller(
-    arch: Architecture, layout: DistributedConfig, layers: int | None, keys: dict[str, Any]
+    arch: Architecture, layout: DistributedConfig, layers: int, keys: dict[str, Any]
 ) -> dict[str, Any]:
-    """Sizes with the same remainders as before."""
+    """Sizes with the same remainders as before. With 0 `layers`, one more than the stages."""
     common = math.gcd(arch.heads // layout.tp, arch.kv_heads // math.gcd(arch.kv_heads, layout.tp))
     least = max(layout.stage_count + 1, arch.sparse_layers[0] + 1 if arch.sparse_layers else 0)
     layers = layers or min(arch.layers, least)

@@ -73,7 +73,12 @@ def _peak(work: Workload, choice: Choice, rank: int, stages: tuple[Stage, ...]) 
     received = sum(2 - stage.first - stage.last for stage in stages) * count * stream
     flying = _in_flight(choice, rank)
     others = received + (flying - 1) * (micro_batch + head * (layout.pp_schedule == "gpipe"))
-    earlier = gradients * (count > 1)
+    earlier = gradients * (count > flying)  # Of micro-batches whose backward is done.
+    if (
+        len(stages) > 1 and count == layout.pp > flying
+    ):  # In a single round, only the top stage has gradients by now.
+        top = [(u, n) for layer, n in stages[-1].layers for u in units_of(work, layer, part.tp, part.ep)]
+        earlier = _resident(work, choice, roots[-1:], top)[1]
     in_fsdp = _is_wrapped(layout, table)
     head_gradient = table.trained * last * (size if in_fsdp else work.main_itemsize * (count == 1))
     lookup = work.embedding.trained * first * table.size * size * (1 + (work.arch.tied and last))

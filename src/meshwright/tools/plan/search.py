@@ -19,7 +19,8 @@ from meshwright.tools.plan.workload import Choice, Workload, distinct_ranks
 USABLE_MEMORY = 0.92  # The rest is left to the driver, the collectives' buffers and fragmentation.
 MAX_GPUS = 1 << 16
 MAX_PP = 16
-MIN_TOKENS_UNDER_CP = 2048  # Of each sequence on a rank. With fewer, splitting the batch is always better.
+MAX_LAYERS_TO_CUT = 256  # Balancing stages takes time in the square of the layers.
+MIN_TOKENS_UNDER_CP = 2048  # Of each sequence on a rank. Fewer leave too little work for each gather.
 MAX_LAYOUTS = 400  # The most promising layouts are tried with every micro-batch size and recomputation.
 # Settings that follow from the degrees, unless they are held.
 FOLLOWERS = {"dp_shard": AUTO, "edp_shard": AUTO, "pp_split": None, "pp_stages_per_rank": None}
@@ -130,11 +131,12 @@ def _degrees(
         return [getattr(given, name)] if is_held else searched
 
     followers = {name: options(name, [default])[0] for name, default in FOLLOWERS.items()}
+    deepest = MAX_PP if arch.layers <= MAX_LAYERS_TO_CUT else 1
     widest = work.hardware.gpus_per_node if bounded else gpus
     longest = max(work.config.data.seq_len // MIN_TOKENS_UNDER_CP, 1) if bounded else gpus
     for tp, pp, cp, ep in itertools.product(
         options("tp", [d for d in factors if arch.heads % d == 0 and d <= widest]),
-        options("pp", [d for d in factors if d <= min(arch.layers, MAX_PP)]),
+        options("pp", [d for d in factors if d <= min(arch.layers, deepest)]),
         options("cp", [d for d in factors if d <= longest and (d.bit_count() == 1 or not bounded)]),
         options("ep", [d for d in factors if (arch.experts or 1) % d == 0]),
     ):

@@ -84,9 +84,12 @@ def describe(hardware: Hardware, gpus: int) -> str:
     return f"{gpus} × {hardware.name} with {_figure(usable_memory(hardware) / 1e9)} GB each for tensors"
 
 
-def describe_memory(memory: Memory) -> str:
-    parts = ", ".join(f"{name} {_figure(size / 1e9)}" for name, size in memory._asdict().items())
-    return f"{_figure(memory.total / 1e9)} GB ({parts})"
+def describe_trace(traced: Memory, estimate: float | None) -> str:
+    weights, gradients, state, rest = (_figure(size / 1e9) for size in traced)
+    text = f"Traced without compilation: {_figure(traced.total / 1e9)} GB"
+    text += f" (estimated: {_figure(estimate / 1e9)})" if estimate else ""
+    text += f"\n  its own weights {weights}, gradients {gradients} and optimizer state {state}"
+    return text + f"\n  activations, buffers, and gathered weights and their gradients {rest}"
 
 
 def explain_misfit(work: Workload, gpus: int, held: Collection[str]) -> str:

@@ -140,7 +140,7 @@ def _layer_time(work: Workload, layer: Layer, part: Slice) -> tuple[float, float
         (3.5 + again) * attention / (_rate(hardware) * ATTENTION_EFFICIENCY)
     )  # Backward is 2.5 forwards.
     # Norms and residual sums, rotation, the gate, and sorting tokens for the experts.
-    moved = 8 * s.stream + 2 * (s.q + s.kv) + 4 * s.gathered_kv + 3 * s.inner
+    moved: float = 8 * s.stream + 2 * (s.q + s.kv) + 4 * s.gathered_kv + 3 * s.inner
     moved = moved * (1 if work.compiled else UNFUSED_TRAFFIC) + s.routed * (6 if part.ep == 1 else 10)
     seconds += (3 + cheap_again) * _streaming(hardware, moved * size)
 

@@ -62,8 +62,10 @@ def trace_memory(config: Config, gpus: int, hardware: Hardware, pipeline_rank: i
     """The peak of the first rank that holds this part of the pipeline, uncompiled."""
     layout, batches = choice_of(config, gpus)[:2]
     dtype = "bfloat16" if layout.param_dtype == "auto" and hardware.accelerator else layout.param_dtype
-    # Without a pipeline, the second micro-batch needs as much as any later one.
-    size = layout.dp * batches.rows * (batches.count if layout.pp > 1 else min(batches.count, 2))
+    # After two rounds a step is steady. Later micro-batches add only a pipeline's receive buffers.
+    piles_up = layout.pp > 1 and layout.pp_schedule == "gpipe"
+    count = batches.count if piles_up else min(batches.count, 2 * layout.pp)
+    size, shapes = layout.dp * batches.rows * count, dict[int, Shapes]()
     config = config.replace(
         distributed={"device": "cpu", "backend": "auto", "param_dtype": dtype},
         train={"compile": False, "float8": None, "global_batch_size": size, "micro_batch_size": batches.rows},
@@ -78,15 +80,21 @@ def trace_memory(config: Config, gpus: int, hardware: Hardware, pipeline_rank: i
         tracker = stack.enter_context(_Faker())
         job = Job(resolved, runtime)
         stack.enter_context(
-            mock.patch.object(Pipeline, "forward", lambda _, run, __: _probe(job, run, tracker))
+            mock.patch.object(Pipeline, "forward", lambda _, run, __: _probe(job, run, tracker, shapes))
         )
         try:
-            return track_step(job, next(job.batches(1)), tracker)
+            memory = track_step(job, next(job.batches(1)), tracker)
         except private.fake_tensor.DynamicOutputShapeException as error:
             raise InputError(
                 f"--trace cannot follow {error.func}: the shape of its result depends on values, and fake "
                 "tensors have none."
             ) from None
+    # A stage receives its input, and the gradient of its output.
+    received = [
+        entry for stage in job.model.stages for cut in (stage, stage + 1) for entry in shapes.get(cut, ())
+    ]
+    buffers = (batches.count - count) * sum(shape.numel() * dtype.itemsize for shape, dtype in received)
+    return memory._replace(activations=memory.activations + buffers)
 
 
 def with_made_up_data(config: Config, gpus: int) -> Resolved:
@@ -97,10 +105,13 @@ def with_made_up_data(config: Config, gpus: int) -> Resolved:
     if config.code.data is not None:
         return resolve(config, gpus, fetch=False)
     config = config.model_copy(update={"data": type(config.data)(seq_len=config.data.seq_len)})
-    ids = np.random.default_rng(0).integers(
-        config.model.config.get("vocab_size", 2), size=(16, config.data.seq_len)
-    )
-    return resolve(config, gpus, Code(data=Data([{"input_ids": row} for row in ids])), fetch=False)
+    length, vocabulary = config.data.seq_len, config.model.config.get("vocab_size", 2)
+    rows = [
+        {"input_ids": ids, "position_ids": np.arange(length), "attention_mask": np.ones_like(ids)}
+        | {"targets": np.roll(ids, -1)}
+        for ids in np.random.default_rng(0).integers(vocabulary, size=(16, length))
+    ]
+    return resolve(config, gpus, Code(data=Data(rows)), fetch=False)
 
 
 @contextmanager
@@ -119,10 +130,12 @@ def _alone_among(config: Config, rank: int, gpus: int) -> Iterator[Runtime]:
         yield stack.enter_context(start_runtime(config))
 
 
-def _probe(job: Job, run: Callable[..., Any], tracker: Tracker) -> dict[int, Shapes]:
-    """The shapes between stages. No peer sends any, so the stages before are built here, one at a time."""
+def _probe(
+    job: Job, run: Callable[..., Any], tracker: Tracker, shapes: dict[int, Shapes]
+) -> dict[int, Shapes]:
+    """Fill in the shapes between stages. No peer sends any, so earlier stages are built here in turn."""
     stages, count = job.model.stages, job.runtime.layout.stage_count
-    mine, shapes, carried = set(stages), dict[int, Shapes]({0: []}), ()
+    mine, carried = set(stages), tuple[Tensor, ...]()
     for index in range(min(max(mine) + 1, count - 1)):
         if index not in mine:
             stages[index] = assemble._build_stage(Stage(index, count), job.resolved, job.runtime, False)

@@ -1,6 +1,7 @@
 """Runs as plotly figures. A run has one colour throughout."""
 
 import html
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,12 +19,12 @@ COLOURS = (
     "#8c6d31",
     "#7f7f7f",
 )
-# Each kind's symbol in plotly and as a character, and its height in a chart.
+# Each kind's symbol in plotly and as a character, and its height in a chart; later runs' lie further in.
 MARKS = {
     "checkpoint": ("triangle-up", "▲", 0.02),
     "resume": ("triangle-right", "▶", 0.97),
     "layout change": ("diamond", "◆", 0.97),
-    "skipped step": ("x", "✖", 0.9),
+    "skipped step": ("x", "✖", 0.97),
 }
 _DASHES = ("solid", "dot", "dash", "dashdot", "longdash")
 _NOT_DRAWN = ("step", "tokens", "skipped")
@@ -72,13 +73,14 @@ def _text(name: str) -> str:
 
 def _lines(runs: Sequence[Run], keys: list[str], axis: dict[str, Any]) -> dict[str, Any]:
     traces, rules = [], []
-    for run, colour in zip(runs, COLOURS, strict=False):
+    for place, (run, colour) in enumerate(zip(runs, COLOURS, strict=False)):
         for index, key in enumerate(keys):
             if key in run.series:
                 steps, values = thin(run.series[key])
                 label = ": ".join([run.name] * (len(runs) > 1 or len(keys) == 1) + [key] * (len(keys) > 1))
                 line = {"color": colour, "width": 1.5, "dash": _DASHES[index % len(_DASHES)]}
                 trace = {"x": steps.tolist(), "y": values.tolist(), "name": _text(label), "line": line}
+                trace["opacity"] = 0.7 if len(runs) > 1 else 1
                 traces.append(
                     trace | {"mode": "lines" if len(steps) > 30 else "lines+markers", "marker": {"size": 5}}
                 )
@@ -86,7 +88,7 @@ def _lines(runs: Sequence[Run], keys: list[str], axis: dict[str, Any]) -> dict[s
             if marks := thin_marks([mark for mark in run.marks if mark.kind == kind]):
                 trace = {
                     "x": [mark.step for mark in marks],
-                    "y": [height] * len(marks),
+                    "y": [height + math.copysign(0.04 * place, 0.5 - height)] * len(marks),
                     "yaxis": "y2",
                     "name": kind,
                 }

@@ -93,7 +93,7 @@ def _settings(path: Path) -> dict[str, str]:
     """As written, not validated: the run may come from another version."""
 
     def flat(table: dict[str, Any], prefix: str) -> dict[str, str]:
-        found = {}
+        found: dict[str, str] = {}
         for key, value in table.items():
             if isinstance(value, dict):
                 found |= flat(value, f"{prefix}{key}.")

@@ -1,0 +1,102 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from benchmarks.memory import CPU, job_of, measure
+from meshwright.launch.local import launch
+from meshwright.tools.plan.trace import trace_fullest
+from meshwright.tools.plan.tracking import Tracker
+from tests.support import run_command
+
+SMALL = "model.config.num_hidden_layers=4"
+OWN_MODEL = """
+import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(257, 512), nn.Linear(512, 257)
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.ReLU()) for _ in range(4)))
+
+    def forward(self, ids):
+        return self.head(self.blocks(self.embedding(ids)))
+
+class Picky(Model):
+    def forward(self, ids):
+        logits = super().forward(ids)
+        return logits + logits[logits > 0].sum()
+"""
+
+
+def trace(job, gpus, *arguments):
+    status, output = run_command("plan", job, "--gpus", gpus, "--hardware", "h100", "--trace", *arguments)
+    assert not dist.is_initialized()
+    return status, output
+
+
+def test_the_tracker_counts_each_storage_once_until_it_is_freed():
+    with Tracker() as tracker:
+        tensor = torch.zeros(1000)
+        view, doubled = tensor[:10], tensor * 2
+        del tensor, doubled
+        assert (tracker.live, tracker.peak) == (4000, 8000)
+        view.untyped_storage().resize_(0)
+        assert tracker.live == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "changes"),
+    [
+        ("dense", 1, "recompute=selective"),
+        ("dense", 2, "dp_shard=2 recompute=full"),
+        ("tied", 2, "pp=2"),
+        ("experts", 2, "tp=2 ep=2"),
+    ],
+)
+def test_the_trace_and_the_estimate_are_within_a_tenth_of_real_ranks(model, ranks, changes):
+    config = job_of(model, ranks, f"{changes} {SMALL}")
+    if config.distributed.pp > 1:  # More micro-batches than the trace runs.
+        config = config.replace(train={"global_batch_size": 12, "micro_batch_size": 1})
+    found = [measure(config)] if ranks == 1 else launch(measure, ranks, config)
+    real = max(memory.total for memory, _, _ in found)
+    _, traced, estimates = trace_fullest(config, ranks, CPU)
+    assert traced.total == pytest.approx(real, rel=0.1 if model == "experts" else 0.01)
+    assert estimates["estimated_memory_bytes"] == pytest.approx(real, rel=0.1)
+
+
+def test_a_rank_of_512_is_traced_at_full_width():
+    job = Path(__file__).parents[2] / "examples/llama3-70b.toml"
+    status, output = trace(
+        job, 512, "--json", "model.config.num_hidden_layers=8", "train.global_batch_size=128"
+    )
+    (row,) = json.loads(output)
+    assert status == 0 and row["fits"] and row["pp"] * row["dp_shard"] * row["tp"] == 512
+    assert row["memory_bytes"] == pytest.approx(row["estimated_memory_bytes"], rel=0.1)
+
+
+@pytest.fixture
+def own_job(tmp_path):
+    (tmp_path / "traced_model.py").write_text(OWN_MODEL)
+    (tmp_path / "job.toml").write_text('[code]\nmodel = "traced_model:Model"\n[data]\ntrain = "absent.txt"\n')
+    return tmp_path / "job.toml"
+
+
+def test_an_own_model_is_traced_without_its_data(own_job):
+    status, output = trace(own_job, 4, "--json")
+    parameters = 4 * 513 * 512 + 2 * 257 * 512 + 257
+    assert status == 0, output
+    assert json.loads(output)[0]["memory"]["optimizer"] == pytest.approx(8 * parameters / 4, rel=0.01)
+
+
+def test_a_layout_that_is_too_large_exits_1(own_job):
+    status, output = trace(own_job, 1, "data.seq_len=1048576", "train.micro_batch_size=32")
+    assert status == 1 and "does not fit" in output
+
+
+def test_a_shape_that_depends_on_values_is_refused(own_job):
+    status, output = trace(own_job, 2, "code.model=traced_model:Picky")
+    assert status == 2 and "depends on values" in output
