@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from meshwright import Task, Trainer
+from meshwright.launch.local import launch
 from tests.support import DENSE, SPARSE, assert_same_run, curve, stored_tensors, tiny_job, train
 
 BFLOAT16 = {"param_dtype": "bfloat16"}
@@ -75,3 +77,50 @@ def test_all_blocks_and_batches_share_one_graph_without_breaks(tmp_path, monkeyp
 @pytest.mark.timeout(900)
 def test_compiled_blocks_are_the_same_run_under_fsdp_and_tensor_parallel():
     assert_same_run(tiny_job(train={"compile": True}, distributed={"tp": 2}), 4)
+
+
+class Sometimes(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.always, self.never = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.always(x)
+
+
+class Squares(Task):
+    def loss(self, outputs, batch, context):
+        return outputs.float().square().mean(1)
+
+
+def _with_an_unused_weight(folder, layout):
+    torch.manual_seed(0)
+    model, data = torch.nn.Sequential(Sometimes(), Sometimes()), list(torch.randn(8, 4))
+    job = {
+        "run": {"dir": folder},
+        "train": {"global_batch_size": 8, "micro_batch_size": 2},
+        "distributed": layout | {"device": "cpu"},
+    }
+    with Trainer(job, model=model, task=Squares(), data=data) as trainer:
+        return trainer.fit().metrics["grad_norm"]
+
+
+def test_an_unused_weight_survives_a_reduction_that_is_put_off_in_bfloat16(tmp_path):
+    found = launch(_with_an_unused_weight, 2, str(tmp_path / "a"), BFLOAT16 | {"dp_replicate": 2})[0]
+    assert found == pytest.approx(_with_an_unused_weight(str(tmp_path / "b"), {}), rel=0.02)
+
+
+def _graphs_and_breaks(config):
+    torch.compile = functools.partial(torch.compile, backend="eager")
+    with Trainer(config) as trainer:
+        trainer.fit()
+    return counters["stats"]["unique_graphs"], dict(counters["graph_break"])
+
+
+def test_spread_experts_compile_in_parts_without_breaks(tmp_path):
+    sections = {"train": {"compile": True, "recompute": "full", "steps": 3}, "data": {"eval": None}}
+    config = tiny_job(tmp_path, SPARSE | {"mlp_only_layers": []}, distributed={"ep": 2}, **sections)
+    assert launch(_graphs_and_breaks, 2, config)[0] == (
+        4,
+        {},
+    )  # The norms, attention, the router, the experts.

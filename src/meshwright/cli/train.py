@@ -57,11 +57,9 @@ def train(
 
 def checked_for_ranks(config: Any, nproc: int) -> Any:
     """Download, tokenize and refuse what cannot work once, before any rank starts."""
-    from meshwright.observe.console import logging_to
     from meshwright.train.resolve import resolve
 
-    with logging_to(None, 0):
-        return resolve(config, nproc, progress=True).config
+    return resolve(config, nproc, progress=True).config
 
 
 def _fit(config: Any) -> int:

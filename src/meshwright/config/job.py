@@ -144,6 +144,12 @@ class ScheduleConfig(Section):
     decay_ratio: Annotated[Number, Field(gt=0, le=1)] = 0.2
     """The share of the run in which `wsd` decays."""
 
+    @model_validator(mode="after")
+    def _decay_is_used(self) -> Self:
+        if self.name != "wsd" and self.model_dump(include={"decay_ratio"}, exclude_defaults=True):
+            raise ValueError(f"decay_ratio would have no effect on {self.name}; it is for wsd")
+        return self
+
     def warmup(self, total_steps: int) -> int:
         return min(total_steps // 10, 100) if self.warmup_steps is None else self.warmup_steps
 
@@ -194,7 +200,9 @@ class Config(Section):
 
     def replace(self, **sections: dict[str, Any]) -> "Config":
         """A validated copy with some keys changed: `config.replace(train={"steps": 10})`."""
+        from meshwright.config.explain import validate  # It needs this class.
+
         values = self.model_dump(exclude_unset=True)
         for name, changes in sections.items():
             values[name] = {**(values.get(name) or {}), **changes}
-        return Config.model_validate(values)
+        return validate(values)

@@ -18,6 +18,7 @@ from meshwright.config.batches import BatchPlan
 from meshwright.data.datasets import Datasets, Stream
 from meshwright.data.order import Order, Pick, Position
 from meshwright.errors import InputError
+from meshwright.runtime.device import pinned
 from meshwright.runtime.seeds import seed_host
 
 _AHEAD = 2
@@ -123,6 +124,7 @@ class Loader:
     plan: BatchPlan
     rank: int
     seed: int
+    device: torch.device
 
     def batches(self, draws: Iterable[Draw]) -> Iterator[Batch]:
         if self.datasets.workers:
@@ -142,10 +144,14 @@ class Loader:
             with ThreadPoolExecutor(1, "prefetch") as pool:
                 ahead: deque[Any] = deque()
                 for draw in draws:
-                    ahead.append(pool.submit(self.__getitem__, draw))
+                    ahead.append(pool.submit(self._pinned, draw))
                     if len(ahead) > _AHEAD:
                         yield ahead.popleft().result()
                 yield from (future.result() for future in ahead)
+
+    def _pinned(self, draw: Draw) -> Batch:
+        batch = self[draw]
+        return replace(batch, data={key: pinned(rows, self.device) for key, rows in batch.data.items()})
 
     def __getitem__(self, draw: Draw) -> Batch:
         dealt = self.plan.deal(len(draw.picks), self.rank)

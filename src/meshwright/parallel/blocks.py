@@ -42,6 +42,25 @@ def _is_block(module: nn.Module) -> bool:
     return is_called and any(next(child.parameters(), None) is not None for child in module.children())
 
 
+def around_experts(block: nn.Module) -> list[nn.Module]:
+    """The largest parts of a block that do not enclose its experts, and the experts themselves."""
+    if holds_experts(block) or not any(map(holds_experts, block.modules())):
+        return [block]
+    return [part for child in block.children() for part in around_experts(child)]
+
+
+def recompute_and_compile(block: nn.Module, mode: str, compiled: bool, experts_are_spread: bool) -> None:
+    """Exchanging tokens and gathering experts cannot be traced, so spread experts are compiled in parts."""
+    parts = around_experts(block) if experts_are_spread else [block]
+    recomputes_last = mode == "full" and len(parts) > 1
+    if not recomputes_last:
+        recompute(block, mode)
+    for part in parts if compiled else ():
+        compile_block(part)
+    if recomputes_last:
+        recompute(block, mode)
+
+
 def _keep_products(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     name = op.__name__.partition(".")[0]
     kept = name in _KEPT or name.startswith("_scaled_dot_product")
@@ -52,10 +71,10 @@ def recompute(block: nn.Module, mode: str) -> None:
     """Drop the block's activations after forward: all of them (`full`), or the cheap ones (`selective`)."""
     if mode == "none":
         return
-    if mode == "selective" and not holds_experts(block) and any(map(holds_experts, block.modules())):
+    if mode == "selective" and len(parts := around_experts(block)) > 1:
         # It replays operators by count, and the FSDP unit of the experts runs others the second time.
-        for child in block.children():
-            recompute(child, mode)
+        for part in parts:
+            recompute(part, mode)
         return
     forward, options = block.forward, dict[str, Any](use_reentrant=False)
     if mode == "selective":

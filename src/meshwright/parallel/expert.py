@@ -23,7 +23,6 @@ def run_experts(x: Tensor, choices: Tensor, experts: Experts, total: int, axis: 
     return _Permute.apply(rows, inverse, order, 1).unflatten(0, choices.shape)
 
 
-@torch.compiler.disable
 def _run_remotely(rows: Tensor, counts: Tensor, experts: Experts, axis: Axis) -> Tensor:
     outgoing = counts.view(axis.size, -1)  # [rank, its expert]
     incoming = exchange_over(outgoing, axis, [1] * axis.size, [1] * axis.size)  # [rank, my expert]

@@ -28,6 +28,8 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int |
     """CUDA, in half precision."""
     from torch.nn.attention.varlen import varlen_attn
 
+    if q.shape[-1] % 8 or q.shape[-1] > 256:  # Head sizes that the kernel lacks.
+        return portable_attention(q, k, v, spans, window)
     reach = (-1 if window is None else window - 1, 0)
     if q.shape[1] != k.shape[1] and "enable_gqa" not in varlen_attn.__kwdefaults__:  # type: ignore[operator]
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))

@@ -143,9 +143,15 @@ def is_accelerator(device: torch.device) -> bool:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host without making it wait."""
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+    return pinned(tensor, device).to(device, non_blocking=True)
+
+
+def pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """A host tensor in memory that `device` can read by itself. Any thread may call this."""
+    if device.type != "cuda" or tensor.device.type != "cpu":
+        return tensor
+    with torch.cuda.device(device):
+        return tensor.pin_memory()
 
 
 def peak_memory(device: torch.device) -> int:

@@ -74,6 +74,29 @@ def mark_rows_dynamic(tree: Any) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
+def accumulate_zeros_for_unused(unit: Any) -> None:
+    """While FSDP puts off a reduction it keeps gradients in the reduce dtype, but gives an unused weight
+    zeros in the compute dtype, and then refuses the mix. Make it keep zeros for such a weight too."""
+
+    def patch(weight: Any, original: Callable[[], None]) -> None:
+        def to_accumulated() -> None:
+            gathered = getattr(weight, "_unsharded_param", None)
+            if gathered is None:
+                return
+            original()
+            is_cast = gathered.requires_grad and weight.reduce_dtype not in (None, gathered.dtype)
+            if is_cast and weight.unsharded_accumulated_grad is None:
+                weight.unsharded_accumulated_grad = gathered.new_zeros(
+                    gathered.shape, dtype=weight.reduce_dtype
+                )
+
+        weight.to_accumulated_grad_if_needed = to_accumulated
+
+    for group in unit._get_fsdp_state()._fsdp_param_groups:
+        for weight in group.fsdp_params:
+            patch(weight, weight.to_accumulated_grad_if_needed)
+
+
 def set_grad_scale(optimizer: torch.optim.Optimizer, divisor: torch.Tensor) -> None:
     """Have a fused optimizer divide the gradients as it reads them, as `GradScaler` does."""
     optimizer.grad_scale = divisor  # type: ignore[attr-defined]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.checkpoint.store import find_checkpoint
-from meshwright.config import DistributedConfig
+from meshwright.config import Config
 from meshwright.errors import InputError
 from meshwright.runtime.session import start_runtime
-from meshwright.train.assemble import build_model, fill_model
+from meshwright.train.assemble import build_model, fill_model, without_masters
 from meshwright.train.resolve import reopen
 from meshwright.train.state import read_weights
 
@@ -35,10 +35,10 @@ def generate(
     resolved = reopen(path, checkpoint)
     if (tokenizer := resolved.tokenizer) is None:
         raise InputError(f"{path} was trained without a tokenizer, so it cannot read a prompt.")
-    config = resolved.config.replace(
-        train={"compile": False, "recompute": "none"}, optimizer={"fp32_main_params": False}
+    config = without_masters(
+        resolved.config.replace(train={"compile": False, "recompute": "none", "float8": None})
     )
-    with start_runtime(DistributedConfig(device=device)) as runtime:
+    with start_runtime(Config().replace(distributed={"device": device})) as runtime:
         model = build_model(replace(resolved, config=config), runtime)
         fill_model(model, config.train.seed, runtime, read_weights(model, checkpoint, exact=True))
         # With no prompt, start where a document has just ended.

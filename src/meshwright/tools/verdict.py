@@ -85,7 +85,14 @@ class Verdict:
                 "Rounding does that to near ties; it is no fault, but later numbers can differ."
             )
         failed = next((check for check in self.checks if not check.passed), None)
-        lines.append(f"Not the same run: {failed.what}, {failed.detail}." if failed else "The same run.")
+        if failed is None:
+            lines.append("The same run.")
+        elif flip and flip.step == 1 and all(check.passed for check in self.checks[:2]):
+            lines.append(
+                "Undecided: no fault is shown, but after a flip gradients prove nothing. Try --shrink."
+            )
+        else:
+            lines.append(f"Not the same run: {failed.what}, {failed.detail}.")
         return "\n".join(line.rstrip() for line in lines)
 
 

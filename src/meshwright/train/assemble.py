@@ -9,11 +9,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from meshwright.config import Config
+from meshwright.config.job import OptimizerConfig
 from meshwright.config.patterns import check_matched, matches
 from meshwright.errors import InputError
 from meshwright.models import lora
 from meshwright.models.provider import ModelProvider, Stage
-from meshwright.parallel.blocks import compile_block, recompute
+from meshwright.parallel.blocks import recompute_and_compile
 from meshwright.parallel.data import shard_stage
 from meshwright.parallel.precision import keep_statistics_exact
 from meshwright.parallel.weights import Weights
@@ -42,6 +43,11 @@ class Model:
     @property
     def shards(self) -> list[Shard]:
         return [*self.weights.parameters, *self.weights.buffers]
+
+
+def without_masters(config: Config) -> Config:
+    """For a model that is only run forward, and so needs no float32 copy of its weights."""
+    return config.model_copy(update={"optimizer": OptimizerConfig(fp32_main_params=False)})
 
 
 def whole_model(config: Config, provider: ModelProvider, runtime: Runtime) -> nn.Module:
@@ -91,9 +97,7 @@ def _build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: b
     if runtime.dtype != torch.float32:
         keep_statistics_exact(module)
     for block in blocks:
-        recompute(block, config.train.recompute)
-        if compiled:
-            compile_block(block)
+        recompute_and_compile(block, config.train.recompute, compiled, runtime.mesh.stage.size > 1)
     _set_dtypes(module, config.optimizer.fp32_main_params, runtime.dtype)
     shard_stage(module, blocks, runtime)
     _allocate(module, runtime)
@@ -156,8 +160,11 @@ def _check_stages(shapes: dict[str, tuple[int, ...]], weights: Weights, runtime:
 
 def fill_model(
     model: Model, seed: int, runtime: Runtime, have: Collection[str] = (), live_adapters: bool = False
-) -> None:
-    """Load or draw every tensor but those that we `have`. With `live_adapters` no adapter starts at zero."""
+) -> set[str]:
+    """Load or draw every tensor but those that we `have`. Returns the names that this rank drew.
+
+    With `live_adapters` no adapter starts at zero.
+    """
     missing = [shard for shard in model.shards if shard.name not in have]
     with runtime.together():
         for shard in missing:
@@ -171,6 +178,7 @@ def fill_model(
                 model.provider.initialize(shard, seed)
         _check_filled(missing, model.provider)
     model.weights.publish()
+    return {shard.name for shard in missing if shard.name not in loaded}
 
 
 def _unset(shard: Shard) -> float:

@@ -69,9 +69,10 @@ class Job:
             self.optimizers = Optimizers(
                 stages, self.config, runtime, resolved.total_steps, code.optimizer, code.schedule
             )
-        reference = None
+        reference = self.reference_origin = None
         if type(self.task).reference is not Task.reference:
-            reference = Passes(resolved, build_reference(resolved, runtime), self.task, runtime)
+            copy, self.reference_origin = build_reference(resolved, runtime)
+            reference = Passes(resolved, copy, self.task, runtime)
         self.passes = Passes(resolved, self.model, self.task, runtime, reference)
         self.metrics = MetricSet(self.task.metrics(), runtime.device)
         self.progress = Progress((0,) * len(resolved.datasets.sources))
@@ -89,7 +90,12 @@ class Job:
 
     def _loader(self, sources: Sequence[Any]) -> Loader:
         return Loader(
-            self.resolved.datasets, sources, self.plan, self.runtime.mesh.dp.rank, self.config.train.seed
+            self.resolved.datasets,
+            sources,
+            self.plan,
+            self.runtime.mesh.dp.rank,
+            self.config.train.seed,
+            self.runtime.device,
         )
 
     def compute_gradients(self, batch: Batch, flags: Callable[[], Sequence[bool]] = tuple) -> Totals:

@@ -4,17 +4,21 @@ from dataclasses import replace
 
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.runtime.session import Runtime
-from meshwright.train.assemble import Model, build_model, fill_model
+from meshwright.train.assemble import Model, build_model, without_masters
 from meshwright.train.resolve import Resolved
-from meshwright.train.state import read_weights
+from meshwright.train.state import fill_rest, read_weights
 
 
-def build_reference(resolved: Resolved, runtime: Runtime) -> Model:
-    """A collective call. Its weights come from where the run's first did, so no checkpoint holds them."""
-    config = resolved.config.replace(optimizer={"fp32_main_params": False})
-    model, have = build_model(replace(resolved, config=config), runtime), set[str]()
-    if (branch := config.checkpoint.branch_from) is not None:
+def build_reference(resolved: Resolved, runtime: Runtime) -> tuple[Model, str | None]:
+    """A collective call. Its weights come from where the run's first did, so no checkpoint holds them.
+
+    Also says which checkpoint that is, if any, so that a resume can insist on the same one.
+    """
+    config, have, checkpoint = resolved.config, set[str](), None
+    model = build_model(replace(resolved, config=without_masters(config)), runtime)
+    if config.checkpoint.branch_from is not None:
         with runtime.together():
-            have = read_weights(model, find_checkpoint(branch), exact=False)
-    fill_model(model, config.train.seed, runtime, have)
-    return model
+            checkpoint = find_checkpoint(config.checkpoint.branch_from)
+            have = read_weights(model, checkpoint, exact=False)
+    fill_rest(model, config.train.seed, runtime, have, checkpoint)
+    return model, checkpoint and f"step {checkpoint.state.get('step')}, saved at {checkpoint.run.time}"

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from meshwright.config import dump_config
+from meshwright.config import Config, dump_config
 from meshwright.errors import RunError
 from meshwright.observe.console import StepDisplay
 from meshwright.observe.events import Event, record_event
@@ -52,6 +52,7 @@ def log_opening(job: Job) -> None:
     }
     for name, text in lines.items():
         logger.info("%-7s %s", name, text)
+    _warn_of_idle_settings(config, job.resolved.total_steps)
     for sequences in (*corpus.train, *corpus.eval.values()) if corpus else ():
         stats = sequences.stats
         logger.info(
@@ -65,6 +66,24 @@ def log_opening(job: Job) -> None:
             logger.warning(
                 "%s: %d rows are truncated and %d dropped.", sequences.name, stats.truncated, stats.dropped
             )
+
+
+def _warn_of_idle_settings(config: Config, total_steps: int) -> None:
+    """They are not refused, since one job file serves many layouts and lengths."""
+    layout = config.distributed
+    by_degree = {
+        "pp": {"pp_schedule", "pp_split", "pp_stages_per_rank"},
+        "tp": {"sequence_parallel", "loss_parallel"},
+    }
+    for degree, keys in by_degree.items():
+        for key in (
+            layout.model_dump(include=keys, exclude_defaults=True) if getattr(layout, degree) == 1 else ()
+        ):
+            logger.warning("distributed.%s has no effect, since %s is 1.", key, degree)
+    if (warmup := config.schedule.warmup(total_steps)) > total_steps:
+        logger.warning(
+            "schedule.warmup_steps=%d is longer than the run, which never reaches its peak rate.", warmup
+        )
 
 
 class Reporter:

@@ -5,6 +5,7 @@ None of this needs ranks, so a launcher does it first and refuses a bad job befo
 
 import logging
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,9 @@ def resolve(
         provider = _provider(config, code, source, tokenizer)
         provider.check(layout)
         _check_fit(config, provider, needed)
+    is_dense = isinstance(provider, DecoderProvider) and not provider.arch.experts
+    if is_dense and config.model.balancing == "bias":
+        raise InputError("model.balancing='bias' needs a model with experts; leave it out.")
     if config.train.float8 and not isinstance(provider, DecoderProvider):
         raise InputError(f"train.float8 needs the built-in decoder, not {provider.describe()}.")
     if source is not None and fetch:
@@ -118,7 +122,7 @@ def open_data(
 
 def _absolute(config: Config) -> Config:
     def of(path: str | None) -> str | None:
-        return path and str(Path(path).expanduser().absolute())
+        return path and str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (`Path` can raise)
 
     return config.model_copy(update={"data": config.data.absolute()}).replace(
         run={"dir": of(config.run.dir)},

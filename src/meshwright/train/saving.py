@@ -216,6 +216,8 @@ def _lock(run_dir: Path, resources: ExitStack) -> None:
         raise InputError(f"A live job is using {run_dir}; stop it, or use another run.dir.") from None
     except NotImplementedError:
         logger.warning("The file system of %s has no locks: nothing keeps a second job out of it.", run_dir)
+    except (FileExistsError, NotADirectoryError):
+        raise InputError(f"run.dir={str(run_dir)!r} is a file, or lies within one; give a folder.") from None
     except OSError as error:
         raise RunError(f"Cannot use run.dir={str(run_dir)!r}: {error.strerror}.") from None
 

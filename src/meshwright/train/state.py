@@ -5,6 +5,7 @@ Tensors are `model/<name>`, `optimizer/<name>/<key>` and `task/<number>`; all el
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,12 +25,14 @@ from meshwright.weights.mappers import list_names
 if TYPE_CHECKING:
     from meshwright.train.job import Job
 
+logger = logging.getLogger(__name__)
+
 
 def identity(job: Job) -> dict[str, Any]:
     """Every setting that decides the result. A resume must find them unchanged."""
     config, resolved = job.config, job.resolved
     sections = {
-        "train": config.train.model_dump(include={"seed", "global_batch_size", "max_grad_norm"}),
+        "train": config.train.model_dump(include={"seed", "global_batch_size", "max_grad_norm", "float8"}),
         "data": config.data.model_dump(include={"seq_len", "pack", "shuffle"}),
         "model": {"freeze": config.model.freeze},
         "optimizer": config.optimizer.model_dump(),
@@ -44,6 +47,7 @@ def identity(job: Job) -> dict[str, Any]:
         **settings,
         **resolved.datasets.identity,
         **resolved.provider.identity(),
+        "checkpoint.branch_from, the reference model": job.reference_origin,
     }
 
 
@@ -82,7 +86,23 @@ def restore(job: Job, start: Start | None) -> None:
                 _read_optimizer(job, start.checkpoint)
             if start.resumed:
                 _read_progress(job, start.checkpoint)
-    fill_model(job.model, job.config.train.seed, job.runtime, have)
+    fill_rest(job.model, job.config.train.seed, job.runtime, have, start.checkpoint if start else None)
+
+
+def fill_rest(
+    model: Model, seed: int, runtime: Runtime, have: set[str], checkpoint: Checkpoint | None
+) -> None:
+    """Frozen weights that a checkpoint leaves out, and no source has, must be drawn from the same seed."""
+    drawn = fill_model(model, seed, runtime, have)
+    if checkpoint is not None and not checkpoint.state.get("has_frozen", True):
+        then = checkpoint.state["config"]["train"]["seed"]
+        lost = [name for name in drawn & model.shapes.keys() if not is_adapter(name)]
+        with runtime.together():
+            if lost and seed != then:
+                raise InputError(
+                    f"train.seed={seed} would draw other values for {list_names(lost, 3)}, which "
+                    f"{checkpoint.folder} was trained with and does not hold; use {then}."
+                )
 
 
 def whole_weights(model: Model, runtime: Runtime) -> dict[str, torch.Tensor]:
@@ -131,7 +151,11 @@ def read_weights(model: Model, checkpoint: Checkpoint, exact: bool) -> set[str]:
 
 
 def _read_optimizer(job: Job, checkpoint: Checkpoint) -> None:
-    prefix = "optimizer/"
+    prefix, rule = "optimizer/", job.config.optimizer.model_dump(include={"name", "muon_except"})
+    then = checkpoint.state.get("config", {}).get("optimizer", rule)
+    if any(then.get(key) != value for key, value in rule.items()):
+        logger.warning("%s has the state of another optimizer, so this one starts afresh.", checkpoint.folder)
+        return
     shapes = {
         k.removeprefix(prefix): tuple(e.shape) for k, e in checkpoint.tensors.items() if k.startswith(prefix)
     }
