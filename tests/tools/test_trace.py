@@ -93,7 +93,8 @@ def test_an_own_model_is_traced_without_its_data(own_job):
 
 
 def test_a_layout_that_is_too_large_exits_1(own_job):
-    status, output = trace(own_job, 1, "data.seq_len=1048576", "train.micro_batch_size=32")
+    (small := own_job.with_name("small.toml")).write_text('preset = "h100"\nmemory_gb = 0.01\n')
+    status, output = run_command("plan", own_job, "--gpus", 1, "--hardware", small, "--trace")
     assert status == 1 and "does not fit" in output
 
 

@@ -101,8 +101,9 @@ def explain_misfit(work: Workload, gpus: int, held: Collection[str]) -> str:
 
 
 def _figure(value: float) -> str:
-    digits = 0 if value >= 100 or not value else 1 if value >= 10 else 2 if value >= 0.1 else 3
-    return f"{value:,.{digits}f}"
+    if value < 0.1:
+        return f"{value:.2g}"
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
 def _duration(seconds: float | None) -> str:
