@@ -20,8 +20,12 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 def commands_of(page):
     """The `meshwright` lines of code blocks, but for synopses such as `meshwright export RUN_DIR ...`."""
     text = page.read_text().replace("\\\n", " ")
-    fenced = "\n".join(re.findall(r"^```(?:sh)?\n(.*?)^```", re.sub(r"(?ms)^```(?!sh)\w+\n.*?^```", "", text), re.M | re.S))
-    lines = re.findall(r"^(?:\$ )?meshwright (.*)", fenced, re.M) + re.findall(r"^    meshwright (.*)", text, re.M)
+    fenced = "\n".join(
+        re.findall(r"^```(?:sh)?\n(.*?)^```", re.sub(r"(?ms)^```(?!sh)\w+\n.*?^```", "", text), re.M | re.S)
+    )
+    lines = re.findall(r"^(?:\$ )?meshwright (.*)", fenced, re.M) + re.findall(
+        r"^    meshwright (.*)", text, re.M
+    )
     return [shlex.split(line, comments=True) for line in lines if not re.search(r"\b[A-Z_]{3,}\b", line)]
 
 
@@ -53,7 +57,9 @@ def test_the_commands_of_the_readme_and_the_guides_run(tmp_path, monkeypatch):
     commands = dict.fromkeys(tuple(command) for page in guides for command in commands_of(ROOT / page))
     # The 70B job takes minutes, and the tests of `--trace` and `--shrink` cover it.
     commands = [command for command in commands if "examples/llama3-70b.toml" not in command]
-    assert {"init", "train", "eval", "generate", "report", "export", "verify", "plan"} <= {c[0] for c in commands}
+    assert {"init", "train", "eval", "generate", "report", "export", "verify", "plan"} <= {
+        c[0] for c in commands
+    }
     for command in commands:
         status, output = run_command(*command)
         assert status == 0, f"{shlex.join(command)}\n{output}"
