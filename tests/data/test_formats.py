@@ -194,3 +194,27 @@ def test_a_hugging_face_dataset_gives_its_split(tmp_path, monkeypatch):
     write_jsonl(folder / "train.jsonl", [{"text": "train"}])
     write_jsonl(folder / "test.jsonl", [{"text": "test"}])
     assert rows_of(folder, train={"dataset": str(folder), "split": "test"})[0][0] == [*b"test", END]
+
+
+def test_a_json_number_keeps_its_spelling(tmp_path):
+    (tmp_path / "a.jsonl").write_text(
+        '{"prompt": "a", "completion": 2.50}\n{"prompt": "a", "completion": 1e3}\n'
+    )
+    assert [learned(targets) for _, targets in rows_of(tmp_path / "a.jsonl")] == [
+        [*b"2.50", END],
+        [*b"1e3", END],
+    ]
+
+
+@pytest.mark.parametrize(("speaker", "rows"), [("role", 1), ("who", 2)])
+def test_the_turns_of_an_unknown_spelling_are_not_taken_for_rows(tmp_path, speaker, rows):
+    row = {"id": 1, "dialog": [{speaker: "user", "text": "hi"}, {speaker: "assistant", "text": "yo"}]}
+    with pytest.raises(InputError, match=r"line 1.*dialog"):
+        rows_of(write_jsonl(tmp_path / "a.jsonl", [row] * rows))
+
+
+def test_without_packing_split_loses_no_text(tmp_path):
+    (tmp_path / "a.txt").write_text("0123456789" * 3)
+    parts = rows_of(tmp_path / "a.txt", seq_len=8, overlong="split")
+    assert [len(ids) for ids, _ in parts] == [8, 8, 8, 7]
+    assert [target for _, targets in parts for target in learned(targets)] == [*b"0123456789" * 3, END][1:]

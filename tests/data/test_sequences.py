@@ -114,7 +114,7 @@ def test_a_fraction_takes_the_last_rows_of_every_source_beside_named_sets(tmp_pa
     a = write_jsonl(tmp_path / "a.jsonl", [labelled([1, i], 1) for i in range(10)])
     b = write_jsonl(tmp_path / "b.jsonl", [labelled([2, i], 1) for i in range(5)])
     corpus = corpus_of(a, train=[str(a), str(b)], eval={"b": str(b)}, eval_fraction=0.2, pack=False)
-    assert [ids for ids, _ in documents(corpus.eval[""])] == [[1, 8], [1, 9], [2, 4]]
+    assert [ids for ids, _ in documents(corpus.eval["fraction"])] == [[1, 8], [1, 9], [2, 4]]
     assert [len(s) for s in (*corpus.train, corpus.eval["b"])] == [8, 4, 5]
     assert corpus.weights == pytest.approx((2 / 3, 1 / 3))
     weighted = [{"path": str(a), "weight": 1}, {"path": str(b), "weight": 3}]

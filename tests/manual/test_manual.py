@@ -20,9 +20,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 def commands_of(page):
     """The `meshwright` lines of code blocks, but for synopses such as `meshwright export RUN_DIR ...`."""
     text = page.read_text().replace("\\\n", " ")
-    fenced = "\n".join(
-        re.findall(r"^```(?:sh)?\n(.*?)^```", re.sub(r"(?ms)^```(?!sh)\w+\n.*?^```", "", text), re.M | re.S)
-    )
+    blocks = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text)
+    fenced = "\n".join(block for language, block in blocks if language in ("", "sh"))
     lines = re.findall(r"^(?:\$ )?meshwright (.*)", fenced, re.M) + re.findall(
         r"^    meshwright (.*)", text, re.M
     )

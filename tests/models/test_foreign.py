@@ -1,7 +1,9 @@
+import peft
 import pytest
 import torch
 import transformers
 
+from meshwright import Data
 from meshwright.errors import InputError
 from meshwright.models.foreign import TransformersProvider
 from meshwright.runtime.shards import Shard
@@ -42,6 +44,7 @@ def test_packed_documents_stay_apart_or_packing_is_turned_off(tmp_path, name, ca
     ) as trainer:
         loss = trainer.evaluate()["eval/loss"]
     assert trainer.config.data.pack == (name not in ("bloom", "mamba"))
+    assert (trainer.config.data.overlong == "split") != trainer.config.data.pack
     assert ("packing is off" in caplog.text) != trainer.config.data.pack
     assert loss == pytest.approx(-tiny.log_probs(tiny.load_model(source)).mean().item(), rel=1e-5)
 
@@ -125,3 +128,22 @@ def test_a_models_own_code_is_never_run(tmp_path):
     with pytest.raises(InputError, match="own code is never run"):
         provider_of(source)
     assert not (tmp_path / "ran").exists()
+
+
+def test_padding_on_the_left_is_refused(tmp_path):
+    source = tiny.save_model(tmp_path / "source", "gpt2")
+    row = {"input_ids": torch.tensor([0, 5, 6]), "attention_mask": torch.tensor([0, 1, 1])}
+    job = {
+        "run": {"dir": str(tmp_path / "run")},
+        "model": {"source": str(source)},
+        "data": {"tokenizer": "bytes", "seq_len": 8},
+    }
+    with Trainer(job, data=Data(eval=[row])) as trainer, pytest.raises(InputError, match="pad on the right"):
+        trainer.evaluate()
+
+
+def test_every_adapter_of_mamba_learns_and_peft_takes_them(tmp_path):
+    source = tiny.save_model(tmp_path / "source", "mamba")
+    train(tiny.job(tmp_path, source, lora={"rank": 2}, export={"dir": str(tmp_path / "out")}))
+    adapted = peft.PeftModel.from_pretrained(tiny.load_model(source), tmp_path / "out")
+    assert all([weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name] or [False])

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -138,7 +139,8 @@ def test_bad_input_is_refused_with_its_cause(tmp_path):
 @pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
 def test_chromium_draws_every_chart_and_shows_names_as_text(run, marked_up, tmp_path):
     charts = charts_of(report(run[0], marked_up))
-    options = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
+    options = ["--headless", "--disable-gpu", "--no-first-run", *["--no-sandbox"] * (os.geteuid() == 0)]
+    options += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     options += [f"--user-data-dir={tmp_path}", "--enable-logging=stderr", "--dump-dom"]
     done = subprocess.run(
         [CHROMIUM, *options, (run[0] / "report.html").as_uri()], capture_output=True, text=True

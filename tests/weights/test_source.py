@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from meshwright.errors import InputError
 from meshwright.runtime.shards import Shard
-from meshwright.weights.load import load_weights
+from meshwright.weights.load import check_fit, fill
 from meshwright.weights.mappers import Rename
 from meshwright.weights.source import open_source
 
@@ -27,7 +27,7 @@ def test_a_shard_gets_its_box_in_its_own_dtype(tmp_path):
     source = open_source(make_model(tmp_path, old=WEIGHT.bfloat16(), elsewhere=torch.ones(2)))
     shard, head = Shard("new", (4, 3), (2, 1), torch.zeros(2, 2)), Shard("head", (1,), (0,), torch.zeros(1))
     shapes = {"new": (4, 3), "elsewhere": (2,), "head": (1,)}
-    loaded = load_weights(source, Rename("old", "new"), [shard, head], shapes=shapes, optional=["head"])
+    loaded = fill([shard, head], check_fit("it", Rename("old", "new")(source.tensors()), shapes, ["head"]))
     assert loaded == {"new"}
     assert torch.equal(shard.local, WEIGHT[2:, 1:])
 
@@ -35,7 +35,7 @@ def test_a_shard_gets_its_box_in_its_own_dtype(tmp_path):
 def test_missing_extra_and_misshapen_keys_are_listed_together(tmp_path):
     source = open_source(make_model(tmp_path, bent=WEIGHT, spare=torch.ones(1)))
     with pytest.raises(InputError) as error:
-        load_weights(source, None, [], shapes={"bent": (3, 4), "lost": (1,)})
+        check_fit(source.name, source.tensors(), {"bent": (3, 4), "lost": (1,)})
     assert str(error.value).splitlines()[1:] == [
         "  missing: lost",
         "  not in the model: spare",

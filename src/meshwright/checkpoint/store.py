@@ -21,6 +21,7 @@ from meshwright.checkpoint.manifest import (
     read_manifest,
 )
 from meshwright.checkpoint.writing import box_key, write_checkpoint
+from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.runtime.shards import Box, Shard
 
@@ -110,7 +111,7 @@ def open_checkpoint(folder: str | Path) -> Checkpoint:
 
 def find_checkpoint(path: str | Path, verify: Callable[[Checkpoint], None] = Checkpoint.verify) -> Checkpoint:
     """The checkpoint at `path`, or the newest whole one of the run at `path`, with its checksums checked."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     if not path.is_dir():
         raise InputError(f"{path} is not a folder; give a run's folder or one of its checkpoints.")
     if checkpoint := newest_whole(path, verify):

@@ -1,11 +1,11 @@
 """The `[data]` section."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from meshwright.config.paths import expanded
 from meshwright.config.section import Count, Number, Positive, Section
 
 Name = Annotated[str, Field(min_length=1)]
@@ -92,8 +92,8 @@ class DataConfig(Section):
     """Positions in a sequence."""
     pack: bool = True
     """Fill each sequence with several documents. Off: one row a sequence."""
-    overlong: Literal["truncate", "drop", "refuse"] = "truncate"
-    """What happens to a row that may not be split and is longer than `seq_len`."""
+    overlong: Literal["truncate", "drop", "refuse", "split"] = "truncate"
+    """What happens to a row that is longer than `seq_len`. `split` cuts text into parts and truncates the rest."""
     shuffle: bool = True
     """Take the sequences in a seeded order that changes each epoch. Off: in the files' order."""
     cache_dir: str | None = None
@@ -120,6 +120,8 @@ class DataConfig(Section):
             raise ValueError(
                 "eval and eval_fraction each give the held-out set; give one, or name eval's sets"
             )
+        if self.eval_fraction is not None and "fraction" in self.eval_sources():
+            raise ValueError("eval_fraction's set is called \"fraction\"; give eval's another name")
         if self.eval_fraction is not None and self.train is None:
             raise ValueError("eval_fraction needs train")
         return self
@@ -165,4 +167,4 @@ def _absolute(value: Any) -> Any:
             if _is_folder(value.dataset)
             else value
         )
-    return str(Path(os.path.expanduser(value)).absolute())  # noqa: PTH111 (`Path` raises for an unknown user)
+    return str(expanded(value).absolute())

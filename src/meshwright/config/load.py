@@ -12,6 +12,7 @@ import yaml
 
 from meshwright.config.explain import takes_text, validate
 from meshwright.config.job import Config
+from meshwright.config.paths import expanded
 from meshwright.config.text import detect_encoding
 from meshwright.errors import InputError
 
@@ -94,7 +95,7 @@ def _read_chain(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         return values
     if not isinstance(base, str):
         raise InputError(f"{path}: extends={base!r} must be the path of one job file.")
-    return _merge(_read_chain(path.parent / Path(base).expanduser(), (*children, path.resolve())), values)
+    return _merge(_read_chain(path.parent / expanded(base), (*children, path.resolve())), values)
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 import numpy as np
 
+from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 
 FORMAT_VERSION = 1
@@ -18,7 +19,7 @@ Manifest = dict[str, Any]
 
 def cache_root(cache_dir: str | None) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "meshwright"
-    return Path(cache_dir or os.environ.get("MESHWRIGHT_CACHE") or default).expanduser().absolute()
+    return expanded(cache_dir or os.environ.get("MESHWRIGHT_CACHE") or default).absolute()
 
 
 def digest(*values: Any) -> str:

@@ -22,7 +22,7 @@ class Corpus:
     weights: tuple[float, ...]
     """Each source's share of the sequences. They sum to 1."""
     eval: dict[str, Sequences]
-    """The held-out sets by name. An unnamed set, or the fraction that was split off, is under ""."""
+    """The held-out sets by name. The only one, if it has no name, is under ""."""
     max_token_id: int
     """The largest id or label in any source."""
 
@@ -41,7 +41,9 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None, *, progress: bo
     held_out = {name: [whole(source)] for name, source in config.eval_sources().items()}
     if config.eval_fraction is not None:
         cuts = [_split_point(extent.store, config.eval_fraction) for extent in training]
-        held_out[""] = [Extent(e.store, cut, e.stop) for e, cut in zip(training, cuts, strict=True)]
+        held_out["fraction" if held_out else ""] = [
+            Extent(e.store, cut, e.stop) for e, cut in zip(training, cuts, strict=True)
+        ]
         training = [Extent(e.store, 0, cut) for e, cut in zip(training, cuts, strict=True)]
     train = tuple(Sequences(extent.store.name, [extent], config) for extent in training)
     weights = [source.weight or len(sequences) for source, sequences in zip(sources, train, strict=True)]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.config.data import Format, Source
+from meshwright.config.paths import expanded
 from meshwright.config.text import detect_encoding
 from meshwright.errors import InputError
 
@@ -44,7 +45,7 @@ def find_files(source: Source) -> list[Path]:
     if source.path is None:
         return _dataset_files(source)
     try:
-        return _local_files(Path(source.path).expanduser().absolute(), any_name=source.format is not None)
+        return _local_files(expanded(source.path).absolute(), any_name=source.format is not None)
     except (OSError, RuntimeError) as error:
         raise InputError(f"Cannot look for data at {source.path[:200]}: {error.args[-1]}") from None
 

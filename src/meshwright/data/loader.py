@@ -76,14 +76,27 @@ def take_rows(tree: Any, rows: slice | int, total: int, strict: bool = True) -> 
                 "one row for each sample, so that it can be cut into micro-batches."
             )
         return tree
-    is_column = isinstance(tree, list | tuple) and len(tree) == total and not hasattr(tree, "_fields")
-    if is_column and all(isinstance(item, _Plain) for item in tree):
+    if _is_column(tree, total):
         return tree[rows]
     if strict and not (isinstance(tree, Mapping | list | tuple | _Plain) or is_dataclass(tree)):
         raise InputError(
             f"collate made a {type(tree).__name__}; use tensors, dicts, lists, tuples or dataclasses."
         )
     return _map_branches(lambda branch: take_rows(branch, rows, total, strict), tree)
+
+
+def holds_tensors(tree: Any) -> bool:
+    found: list[bool] = []
+    _map_branches(lambda branch: found.append(holds_tensors(branch)), tree)
+    return isinstance(tree, torch.Tensor | np.ndarray) or any(found)
+
+
+def _is_column(tree: Any, total: int) -> bool:
+    """Whether it has a plain value, list or dict for each sample."""
+    if not isinstance(tree, list | tuple) or len(tree) != total or hasattr(tree, "_fields"):
+        return False
+    # torch's default collate turns samples of several strings into a list of tuples, each a column.
+    return not holds_tensors(tree) and not all(type(item) is tuple and len(item) == total for item in tree)
 
 
 def map_batch(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:

@@ -70,7 +70,7 @@ def _segments(
         start, stop = max(start, extent.start), min(stop, extent.stop)
         first_label, last_label = store.label_starts[row : row + 2].tolist()
         labelled = last_label > first_label
-        overlong = stop - start > seq_len and (labelled or not config.pack)
+        overlong = stop - start > seq_len and (labelled or not (config.pack or config.overlong == "split"))
         if overlong and config.overlong == "refuse":
             raise InputError(
                 f"{store.origin(row)}: {stop - start:,} tokens do not fit data.seq_len={seq_len}; "
@@ -85,7 +85,7 @@ def _segments(
             counts["dropped"] += 1
             continue
         counts.update(documents=1, tokens=length, supervised_tokens=supervised, truncated=int(overlong))
-        for at in range(0, length, seq_len):  # More than once only for plain text among conversations.
+        for at in range(0, length, seq_len):  # More than once only for plain text.
             size = min(seq_len, length - at)
             yield start + at, size, min(size, length - at - 1), first_label if labelled else -1
 

@@ -12,6 +12,7 @@ import numpy as np
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from meshwright.config.paths import expanded
 from meshwright.data.chat import ChatTemplate
 from meshwright.data.tokenizer import NO_TEMPLATE, Message, Span, Tokenizer
 from meshwright.errors import InputError
@@ -88,7 +89,7 @@ class PretrainedTokenizer(Tokenizer):
 
 def load_pretrained(name: str, revision: str | None) -> PretrainedTokenizer:
     try:
-        folder = Path(name).expanduser()
+        folder = expanded(name)
         source = AutoTokenizer.from_pretrained(
             str(folder) if folder.is_dir() else name,
             revision=revision,

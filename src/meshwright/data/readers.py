@@ -10,7 +10,7 @@ from typing import Any
 
 from meshwright.config.data import Columns, Format
 from meshwright.data.files import decompress, text_blocks
-from meshwright.data.rows import column_key, columns_used, expected_columns
+from meshwright.data.rows import Written, column_key, columns_used, expected_columns
 from meshwright.errors import InputError
 
 Rows = Iterator[tuple[int, Any]]
@@ -33,14 +33,20 @@ def _too_long(file: io.BufferedReader, line: int) -> InputError:
 
 
 def _json_rows(file: io.BufferedReader, columns: Columns | None) -> Rows:
-    for line, value in _json_values(file):
-        # An export often wraps its rows: {"version": 1, "data": [...]}.
-        lists = [item for item in value.values() if isinstance(item, list)] if isinstance(value, dict) else []
-        wraps = len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict)
-        if wraps and not columns_used(value, columns) and columns_used(lists[0][0], columns):
-            yield from ((line, row) for row in lists[0])
-        else:
-            yield line, value
+    values = _json_values(file)
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1 and (rows := _wrapped_rows(first[0][1], columns)):
+        yield from ((first[0][0], row) for row in rows)
+    else:
+        yield from itertools.chain(first, values)
+
+
+def _wrapped_rows(value: Any, columns: Columns | None) -> list[Any]:
+    """An export often wraps its rows: {"version": 1, "data": [...]}. A conversation's turns are no rows."""
+    lists = [item for item in value.values() if isinstance(item, list)] if isinstance(value, dict) else []
+    if len(lists) != 1 or not lists[0] or not isinstance(row := lists[0][0], dict) or "role" in row:
+        return []
+    return lists[0] if not columns_used(value, columns) and columns_used(row, columns) else []
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -53,7 +59,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _json_values(file: io.BufferedReader) -> Rows:
     """Values that follow each other or fill one array, however they are spread over lines."""
-    decode = json.JSONDecoder(object_pairs_hook=_unique_keys).raw_decode
+    decode = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=Written).raw_decode
     blocks = text_blocks(file)
     text, at, line, in_array, finished = "", 0, 1, False, False
     while True:

@@ -218,7 +218,16 @@ def _listed(value: Any, column: str) -> list[Any]:
     return parsed
 
 
+class Written(float):
+    """A JSON number that keeps its spelling: as text, 2.50 is not 2.5."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 def _text(value: Any, column: str) -> str:
+    if isinstance(value, Written):
+        return value.text
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         return str(value)
     if not isinstance(value, str):

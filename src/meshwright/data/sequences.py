@@ -103,7 +103,7 @@ class Sequences:
         empty = sum(extent.store.empty_rows for extent in extents if extent.start == 0)
         self.stats = Stats(*kept, dropped + empty)  # type: ignore[call-arg]
         content = [(extent.store.digest, extent.start, extent.stop) for extent in extents]
-        self.fingerprint = digest(content, config.seq_len, config.pack, self.stats.truncated)
+        self.fingerprint = digest(content, config.seq_len, config.pack, self.stats.tokens)
         if not self.stats.supervised_tokens:
             cause = "its rows have no token with a label"
             if dropped:

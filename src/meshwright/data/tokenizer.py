@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from meshwright.config.paths import expanded
 from meshwright.config.text import detect_encoding
 from meshwright.errors import InputError
 
@@ -131,7 +132,7 @@ def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
 
 def _read_template(name: str) -> str:
     try:
-        with Path(name).expanduser().open("rb") as file:
+        with expanded(name).open("rb") as file:
             raw = file.read(MAX_TEMPLATE_BYTES + 1)
         if len(raw) > MAX_TEMPLATE_BYTES:
             raise InputError(f"data.chat_template={name!r} is larger than {MAX_TEMPLATE_BYTES:,} bytes.")

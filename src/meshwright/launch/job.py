@@ -6,7 +6,6 @@ import logging
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
@@ -16,6 +15,7 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from meshwright.config import Config
+from meshwright.config.paths import expanded
 from meshwright.errors import InputError, RunError
 from meshwright.launch.agent import Agent, Stopped
 from meshwright.launch.local import check_nproc
@@ -69,7 +69,7 @@ def run_job(
     if most == 1:
         with one_node() as nodes:
             return _supervise(agent_for(nodes))
-    in_folder = functools.partial(nodes_in, Path(config.run.dir).expanduser(), least, most)
+    in_folder = functools.partial(nodes_in, expanded(config.run.dir), least, most)
     with _explaining_rendezvous(rdzv_endpoint or config.run.dir, least):
         if rdzv_endpoint is None:
             return _supervise(agent_for(in_folder()))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.config import Config, dump_config
+from meshwright.config.paths import expanded
 from meshwright.errors import InputError, RunError
 
 # The script asks for a requeue only if rank 0 has left this file, which it does after the last barrier.
@@ -122,7 +123,7 @@ def note_preemption(config: Config) -> None:
 
 
 def _folder(config: Config) -> Path:
-    return Path(config.run.dir).expanduser().resolve() / "slurm"
+    return expanded(config.run.dir).resolve() / "slurm"
 
 
 def _quote_directive(option: str) -> str:

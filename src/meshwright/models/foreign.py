@@ -19,6 +19,7 @@ from meshwright.config.explain import nearest
 from meshwright.errors import InputError
 from meshwright.models import foreign_weights
 from meshwright.models.foreign_probe import keeps_documents_apart
+from meshwright.models.padding import require_padding_last
 from meshwright.models.provider import ModelProvider, Stage
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
@@ -122,8 +123,8 @@ class CausalModel(nn.Module):
         targets: Any = None,
         output: str | None = None,
     ) -> dict[str, torch.Tensor]:
-        # Given a mask or a cache, Transformers lets packed documents attend to each other. No mask is
-        # needed: padding comes last, where no real token sees it.
+        # Given a mask or a cache, Transformers lets packed documents attend to each other.
+        require_padding_last(attention_mask)
         inputs = {"input_ids": self._tensor(input_ids)}
         if position_ids is not None and "position_ids" in self.arguments:
             inputs["position_ids"] = self._tensor(position_ids)

@@ -46,6 +46,10 @@ def add_adapters(module: nn.Module, config: LoraConfig) -> list[str]:
         layer.lora_A = nn.Linear(inputs, config.rank, bias=False, device=base.device, dtype=base.dtype)
         layer.lora_B = nn.Linear(config.rank, outputs, bias=False, device=base.device, dtype=base.dtype)
         layer.lora_scale = config.scale
+    for block in module.modules():
+        if isinstance(block, nn.TransformerEncoderLayer):
+            # Without a hook, it evaluates on a fast path that reads the weights and skips the adapters.
+            block.register_forward_pre_hook(lambda *_: None)
     return list(layers)
 
 
@@ -124,7 +128,13 @@ def _weights(module: nn.Module) -> dict[str, nn.Parameter]:
 def _usable_layers(module: nn.Module) -> dict[str, nn.Module]:
     """A model that reads some layers' weights without calling them names the rest in `adaptable`."""
     patterns = getattr(module, "adaptable", ["*"])
-    uncalled = [layer.out_proj for layer in module.modules() if isinstance(layer, nn.MultiheadAttention)]
+    uncalled = [  # Mamba's mixers hand these weights to a kernel, as torch's attention does.
+        getattr(owner, name, None)
+        for owner in module.modules()
+        if isinstance(owner, nn.MultiheadAttention)
+        or (type(owner).__name__.endswith("Mixer") and hasattr(owner, "A_log"))
+        for name in ("out_proj", "dt_proj")
+    ]
     return {
         name: layer
         for name, layer in module.named_modules()

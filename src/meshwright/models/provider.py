@@ -11,11 +11,11 @@ from torch import nn
 
 from meshwright.config import DistributedConfig
 from meshwright.config.batches import share
+from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.models.default_init import initialize_like
 from meshwright.parallel.blocks import repeated_blocks
-from meshwright.runtime.mesh import Groups, Mesh
-from meshwright.runtime.session import Runtime
+from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Shard
 from meshwright.weights.files import open_tensors
 from meshwright.weights.load import check_fit, fill, saved_shapes, tie, tied_names
@@ -98,7 +98,7 @@ class ModelProvider:
 
         The files must fit the model, but may lack what matches `new` and add what matches `unused`.
         """
-        path = Path(path).expanduser()
+        path = expanded(path)
         files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path] * path.is_file()
         if not files:
             raise InputError(f"{path} is neither a safetensors file nor a folder of them.")
@@ -114,8 +114,7 @@ class ModelProvider:
 
     @cached_property
     def _whole(self) -> nn.Module:
-        layout = DistributedConfig(device="cpu").resolve(1)
-        alone = Runtime(0, 0, 1, torch.device("cpu"), layout, Mesh(), Groups(layout.timeout_sec), False)
+        alone = alone_on_cpu()
         with torch.device("meta"):
             return self.build(Stage(), alone)
 

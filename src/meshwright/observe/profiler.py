@@ -8,6 +8,7 @@ from pathlib import Path
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from meshwright.config import Config
+from meshwright.config.paths import expanded
 from meshwright.runtime.session import Runtime
 
 logger = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ class Profiler:
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         self._settings, self._runtime = config.profile, runtime
-        self._dir = Path(config.profile.dir or Path(config.run.dir, "traces")).expanduser()
+        self._dir = expanded(config.profile.dir or Path(config.run.dir, "traces"))
         self._window: profile | None = None
         self._active = range(0)
         self._is_recording = False

@@ -85,7 +85,7 @@ class Optimizers:
                 for scheduler in self._schedulers * (step - self._step):
                     scheduler.step()
         self._step = step
-        return next((float(group["lr"]) for group in self._groups if not group["has_own_lr"]), None)
+        return next((float(group["lr"]) for group in self._groups if not group.get("has_own_lr")), None)
 
     def step(self, factor: float) -> None:
         """Update with the gradients times `factor`, which both averages and clips them."""

@@ -136,6 +136,12 @@ class Runtime:
         return group if isinstance(group, Axis) else self.mesh[group or "world"]
 
 
+def alone_on_cpu() -> Runtime:
+    """A runtime of one process, whatever ranks there are. For building the unsplit model."""
+    layout = DistributedConfig(device="cpu").resolve(1)
+    return Runtime(0, 0, 1, torch.device("cpu"), layout, Mesh(), Groups(layout.timeout_sec), owns_world=False)
+
+
 def start_runtime(config: Config | DistributedConfig | None = None) -> Runtime:
     """Join the ranks that torchrun or Slurm started, adopt a process group that exists, or run alone."""
     layout = config.distributed if isinstance(config, Config) else config or DistributedConfig()

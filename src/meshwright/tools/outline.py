@@ -1,6 +1,5 @@
 """A job's model as far as its config tells: the architecture, and the decoder's parameters. No torch."""
 
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from meshwright.config import Config
@@ -12,6 +11,7 @@ from meshwright.config.architecture import (
     known_keys,
     read_architecture,
 )
+from meshwright.config.paths import expanded
 from meshwright.config.patterns import matches
 from meshwright.config.spellings import merge_config
 from meshwright.errors import InputError
@@ -38,7 +38,7 @@ class Parameter(NamedTuple):
 def model_keys(config: Config) -> dict[str, Any]:
     """The keys of the job's `config.json`. Of a source, only that file is read, and only if need be."""
     given, source = config.model.config, config.model.source
-    if source is not None and (Path(source).expanduser().is_dir() or not _SHAPE.issubset(given)):
+    if source is not None and (expanded(source).is_dir() or not _SHAPE.issubset(given)):
         from meshwright.weights.source import open_source
 
         return merge_config(open_source(source, config.model.revision).config, given)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tomli_w
 
+from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 
 CORPUS_BYTES = 4_000_000
@@ -52,7 +53,7 @@ cp = 1
 
 
 def write_starter(folder: Path) -> Path:
-    folder = folder.expanduser().absolute()
+    folder = expanded(folder).absolute()
     job, corpus = folder / "job.toml", folder / "corpus.jsonl"
     for path in (job, corpus):
         if path.exists():

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint
-from meshwright.config import Config, DistributedConfig
+from meshwright.config import Config
 from meshwright.config.export import ExportDtype
+from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.decoder.provider import DecoderProvider
@@ -21,8 +22,7 @@ from meshwright.models.foreign import TransformersProvider
 from meshwright.models.lora import initialize_adapter, is_adapter, merge_adapters
 from meshwright.models.provider import ModelProvider
 from meshwright.observe.console import logging_to
-from meshwright.runtime.mesh import Groups, Mesh
-from meshwright.runtime.session import Runtime
+from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard
 from meshwright.train.assemble import whole_model
 from meshwright.train.export_formats import adapter_format, model_files, needs_merge
@@ -80,7 +80,7 @@ def export_run(
     """
     if dtype not in (None, *get_args(ExportDtype)):
         raise InputError(f"dtype={dtype!r} is not one of {', '.join(get_args(ExportDtype))}.")
-    runtime, folder = runtime or _alone(), _absolute(out_dir)
+    runtime, folder = runtime or alone_on_cpu(), _absolute(out_dir)
 
     def verify(checkpoint: Checkpoint) -> None:
         with runtime.together():
@@ -156,7 +156,7 @@ def _checked_model(config: Config, provider: ModelProvider, merge: bool) -> nn.M
         raise InputError("There is nothing to merge: the job has no [lora] section.")
     if config.lora and not merge and isinstance(provider, _LanguageModel) and provider.source is None:
         raise needs_merge("a base model that was drawn from the seed")
-    return whole_model(config, provider, _alone())
+    return whole_model(config, provider, alone_on_cpu())
 
 
 def _check_base_is_source(stored: Tensors, provider: ModelProvider, model: nn.Module) -> None:
@@ -177,7 +177,7 @@ def _frozen_tensors(
         shard, seed = Shard(name, shapes[name], box.start, torch.zeros(box.size)), job.config.train.seed
         if is_adapter(name):
             initialize_adapter(shard, seed)
-        elif name not in job.provider.load([shard], _alone()):
+        elif name not in job.provider.load([shard], alone_on_cpu()):
             job.provider.initialize(shard, seed)
         return shard.local
 
@@ -221,9 +221,4 @@ def _run_id(config: Config) -> str:
 
 
 def _absolute(path: str | Path) -> Path:
-    return Path(path).expanduser().resolve()
-
-
-def _alone() -> Runtime:
-    layout = DistributedConfig.model_validate({"device": "cpu"}).resolve(1)
-    return Runtime(0, 0, 1, torch.device("cpu"), layout, Mesh(), Groups(layout.timeout_sec), owns_world=False)
+    return expanded(path).resolve()

@@ -11,10 +11,10 @@ import threading
 import time
 import traceback
 import uuid
-from pathlib import Path
 from typing import Self
 
 from meshwright.config import Config
+from meshwright.config.paths import expanded
 from meshwright.config.slurm import slurm_seconds
 from meshwright.errors import InputError, RunError
 from meshwright.runtime.session import Runtime
@@ -43,7 +43,7 @@ class Guard:
                 previous = signal.signal(number, self._on_signal)
                 resources.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
             token = runtime.all_gather_objects(uuid.uuid4().hex[:8])[0]
-            board = Path(self._config.run.dir).expanduser().absolute() / "logs" / f".watch-{token}"
+            board = expanded(self._config.run.dir).absolute() / "logs" / f".watch-{token}"
             self._watchdog = Watchdog(board, runtime.rank, runtime.world_size, runtime.layout.timeout_sec)
             self._watchdog.start()
             resources.callback(self._watchdog.stop)

@@ -1,5 +1,6 @@
 """The built-in task: predict the next token."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch.nn.functional as F
 from meshwright.data.rows import IGNORE
 from meshwright.errors import InputError
 from meshwright.models.decoder.provider import DecoderProvider
+from meshwright.models.padding import require_padding_last
 from meshwright.runtime.device import upload
 from meshwright.train.resolve import Resolved
 from meshwright.train.task import Context, Loss, Task
 
+logger = logging.getLogger(__name__)
 _KEYS = ("input_ids", "position_ids", "attention_mask", "targets")
 
 
@@ -56,7 +59,9 @@ class LogitsTask(LanguageTask):
     """The same for a user's own causal model, which maps `input_ids` to logits."""
 
     def inputs(self, batch: Any, context: Context) -> Any:
-        context.scratch["targets"] = torch.from_numpy(super().inputs(batch, context)["targets"]).long()
+        inputs = super().inputs(batch, context)
+        require_padding_last(inputs["attention_mask"])
+        context.scratch["targets"] = torch.from_numpy(inputs["targets"]).long()
         return batch["input_ids"].long()
 
     def loss(self, outputs: Any, batch: Any, context: Context) -> Loss:
@@ -73,5 +78,11 @@ class LogitsTask(LanguageTask):
 
 
 def default_task(resolved: Resolved) -> Task:
-    is_ours = resolved.code.model is None or isinstance(resolved.provider, DecoderProvider)
-    return LanguageTask() if is_ours else LogitsTask()
+    if resolved.code.model is None or isinstance(resolved.provider, DecoderProvider):
+        return LanguageTask()
+    if resolved.datasets.corpus is not None and resolved.config.data.pack:
+        logger.warning(
+            "Your model gets only input_ids, so packed documents attend to each other. To keep them apart, "
+            "set data.pack=false, or give a task that passes position_ids."
+        )
+    return LogitsTask()

@@ -17,6 +17,7 @@ from meshwright.checkpoint.manifest import MANIFEST
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint, newest_whole
 from meshwright.config import Config, DistributedConfig, load_config
 from meshwright.config.explain import validate
+from meshwright.config.paths import expanded
 from meshwright.data.sampler import Sampler
 from meshwright.errors import InputError
 from meshwright.optim.norm import sum_of_squares
@@ -94,7 +95,7 @@ class LoopRuntime(Runtime):
         """Write `run_dir/checkpoints/step-N` with the main rank's `state`, and `keep` only the newest."""
         if step < 0 or (keep is not None and keep < 1):
             raise InputError(f"step={step} must be 0 or more, and keep={keep} 1 or more.")
-        run_dir = Path(run_dir).expanduser()
+        run_dir = expanded(run_dir)
         folder = folders.checkpoint_folder(run_dir, step)
         write_state(folder, model, optimizer, {**(state or {}), "step": step}, self)
         if keep is not None and self.is_main_process:
@@ -110,7 +111,7 @@ class LoopRuntime(Runtime):
     ) -> dict[str, Any] | None:
         """Load a checkpoint, or a run's newest whole one, in any layout. Returns its `state` with `step`;
         or None, if there is no checkpoint."""
-        path = Path(path).expanduser()
+        path = expanded(path)
         load = find_checkpoint if (path / MANIFEST).exists() else newest_whole
         if (checkpoint := load(path, self._verify)) is None:
             return None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from meshwright.data.loader import Batch, map_batch, take_rows
+from meshwright.data.loader import Batch, holds_tensors, map_batch, take_rows
 from meshwright.errors import InputError
 from meshwright.observe.metrics import MetricSet
 from meshwright.parallel.data import prepare_backward, reshard
@@ -138,6 +138,8 @@ class _Work:
             step, passes.resolved.total_steps, mode, self._runtime, metrics.tree, batch.data, batch.real
         )
         self._micro_batches: dict[int, tuple[Any, Context, Any]] = {}
+        self._given: list[dict[str, Any]] = []
+        """The scratch that each micro-batch starts with."""
         self.outcome = Outcome(torch.zeros(4, dtype=torch.float64, device=self._runtime.device))
 
     def begin(self) -> None:
@@ -146,12 +148,23 @@ class _Work:
             self.outcome.tokens = int(real.sum() if tokens is None else tokens[real].sum())
         self._enter(None, "batch")
         self._task.before_batch(self._data, self._whole)
+        scratch, total = self._whole.scratch, self._batch.size
+        cut = {key: value for key, value in scratch.items() if holds_tensors(value)}
+        self._given = [
+            scratch | take_rows(cut, m.rows, total, strict=False) for m in self._batch.micro_batches
+        ]
 
     def end(self) -> None:
         if self._passes.last_stage in self._passes.model.stages:
             scratches = [self._micro_batches[index][1].scratch for index in sorted(self._micro_batches)]
             sizes = [micro_batch.size for micro_batch in self._batch.micro_batches]
-            for key in {key for scratch in scratches for key in scratch} - self._whole.scratch.keys():
+            assigned = {
+                key
+                for scratch, given in zip(scratches, self._given, strict=True)
+                for key, value in scratch.items()
+                if key not in given or value is not given[key]
+            }
+            for key in assigned:
                 self._whole.scratch[key] = _join([scratch.get(key) for scratch in scratches], sizes)
             self._enter(None, "after")
             self._task.after_batch(self._data, self._whole)
@@ -169,7 +182,7 @@ class _Work:
         if index not in self._micro_batches:
             rows, total, whole = self._batch.micro_batches[index].rows, self._batch.size, self._whole
             data, host = take_rows(self._data, rows, total), take_rows(whole.host, rows, total)
-            scratch = take_rows(whole.scratch, rows, total, strict=False)
+            scratch = dict(self._given[index])
             context = replace(whole, host=host, _real=self._batch.real[rows], scratch=scratch, saw_real=False)
             self._enter(index, "inputs")
             with torch.set_grad_enabled(whole.mode == "train"):

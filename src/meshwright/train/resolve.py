@@ -5,7 +5,6 @@ None of this needs ranks, so a launcher does it first and refuses a bad job befo
 
 import logging
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from meshwright.checkpoint.store import Checkpoint, find_checkpoint
 from meshwright.config import Config, load_config
 from meshwright.config.architecture import Unsupported, check_keys, known_keys
 from meshwright.config.explain import validate
+from meshwright.config.paths import expanded
 from meshwright.config.section import Section
 from meshwright.config.spellings import merge_config
 from meshwright.data.corpus import Corpus, open_corpus
@@ -59,7 +59,8 @@ def resolve(
         logger.warning(
             "%s lets packed documents attend to each other, so packing is off.", provider.describe()
         )
-        config = config.replace(data={"pack": False})
+        overlong = "split" if config.data.overlong == "truncate" else config.data.overlong  # No text is lost.
+        config = config.replace(data={"pack": False, "overlong": overlong})
 
     if code.data is None:
         config, tokenizer, corpus = open_data(config, source, progress)
@@ -122,7 +123,7 @@ def open_data(
 
 def _absolute(config: Config) -> Config:
     def of(path: str | None) -> str | None:
-        return path and str(Path(os.path.expanduser(path)).absolute())  # noqa: PTH111 (`Path` can raise)
+        return path and str(expanded(path).absolute())
 
     return config.model_copy(update={"data": config.data.absolute()}).replace(
         run={"dir": of(config.run.dir)},

@@ -21,6 +21,7 @@ from meshwright.checkpoint.manifest import RunRecord
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint, newest_whole
 from meshwright.checkpoint.writing import Snapshot, write_checkpoint
 from meshwright.config import Config
+from meshwright.config.paths import expanded
 from meshwright.errors import InputError, RunError
 from meshwright.observe.events import Event, record_event
 from meshwright.runtime.session import Runtime
@@ -50,7 +51,7 @@ class Saver:
 
     def __init__(self, config: Config, runtime: Runtime, total_steps: int) -> None:
         self._settings, self._runtime, self._total_steps = config.checkpoint, runtime, total_steps
-        self._dir = Path(config.run.dir).expanduser().absolute()
+        self._dir = expanded(config.run.dir).absolute()
         keeps_stable = config.schedule.name == "wsd" and config.checkpoint.keep_before_decay
         self._before_decay = config.schedule.decay_start(total_steps) if keeps_stable else None
         self._identity: dict[str, Any] = {}

@@ -84,7 +84,7 @@ def restore(job: Job, start: Start | None) -> None:
             have = read_weights(job.model, start.checkpoint, start.resumed)
             if start.optimizer:
                 _read_optimizer(job, start.checkpoint)
-            if start.resumed:
+            if start.resumed and "position" in start.checkpoint.state:  # An own loop's has only weights.
                 _read_progress(job, start.checkpoint)
     fill_rest(job.model, job.config.train.seed, job.runtime, have, start.checkpoint if start else None)
 
@@ -123,12 +123,13 @@ def whole_weights(model: Model, runtime: Runtime) -> dict[str, torch.Tensor]:
 
 
 def saves_frozen(job: Job, start: Start | None) -> bool:
-    """Frozen weights that came from a checkpoint cannot be had from the source again, so they stay."""
+    """Frozen weights stay if they came from a checkpoint, or if a resume could not tell them from others."""
     wanted = job.config.model.save_frozen
+    is_known = job.resolved.code.model is None or "model.source" in job.model.provider.identity()
     inherited = start is not None and any(
         f"model/{name}" in start.checkpoint.tensors for name in job.model.shapes.keys() - job.model.trained
     )
-    return inherited or (job.config.lora is None if wanted is None else wanted)
+    return inherited or (not (job.config.lora and is_known) if wanted is None else wanted)
 
 
 def read_weights(model: Model, checkpoint: Checkpoint, exact: bool) -> set[str]:

@@ -9,28 +9,9 @@ from torch import nn
 from meshwright.errors import InputError
 from meshwright.runtime.shards import Box, Shard
 from meshwright.weights.lazy import LazyTensor
-from meshwright.weights.mappers import Mapper, Tensors, list_names
-from meshwright.weights.source import Source
+from meshwright.weights.mappers import Tensors, list_names
 
 Shapes = Mapping[str, tuple[int, ...]]
-
-
-def load_weights(
-    source: Source,
-    mapper: Mapper | None,
-    shards: Sequence[Shard],
-    *,
-    shapes: Shapes,
-    optional: Collection[str] = (),
-    unused: Collection[str] = (),
-) -> set[str]:
-    """Fill the shards that the source has, and return their names.
-
-    `shapes` describes the whole model, of which this rank may hold some stages only. The source must have
-    exactly those tensors, but it may lack those that match `optional` and add those that match `unused`.
-    """
-    tensors = mapper(source.tensors()) if mapper else source.tensors()
-    return fill(shards, check_fit(source.name, tensors, shapes, optional, unused))
 
 
 def check_fit(
@@ -40,7 +21,11 @@ def check_fit(
     optional: Collection[str] = (),
     unused: Collection[str] = (),
 ) -> dict[str, LazyTensor]:
-    """The tensors that the model has. Lists by name those that are missing, extra or misshapen."""
+    """The tensors that the model has. Lists by name those that are missing, extra or misshapen.
+
+    `shapes` describes the whole model, of which this rank may hold some stages only. The tensors may lack
+    those that match `optional` and add those that match `unused`.
+    """
     shared = {name: tensor for name, tensor in tensors.items() if name in shapes}
     problems = {
         "missing": _except(shapes.keys() - shared.keys(), optional),

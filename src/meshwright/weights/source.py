@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.weights.index import INDEX, SINGLE, indexed_files, read_json
 
@@ -106,7 +107,7 @@ class Source:
 
 def open_source(source: str, revision: str | None = None) -> Source:
     """A folder, or else a Hub id, which is pinned to a commit. Only `config.json` is fetched."""
-    folder = Path(source).expanduser()
+    folder = expanded(source)
     if folder.is_dir():
         if revision is not None:
             raise InputError(f"model.revision={revision!r} is for Hub models, and {source} is a folder.")
