@@ -108,3 +108,8 @@ def test_config_and_help_do_not_import_torch():
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "verify" in output
     assert output.endswith("False\n")
+
+
+def test_a_time_in_yaml_is_not_a_number_in_base_60(tmp_path):
+    (tmp_path / "job.yaml").write_text("slurm:\n  time: 12:00:00\n")
+    assert load_config(tmp_path / "job.yaml").slurm.time == "12:00:00"

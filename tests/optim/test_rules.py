@@ -22,7 +22,10 @@ from tests.support import DENSE, SPARSE, assert_same_run, tiny_job
     ],
 )
 def test_schedules_warm_up_and_end_at_the_floor(name, expected):
-    config = ScheduleConfig(name=name, warmup_steps=2, min_lr_ratio=0.2, decay_ratio=1 / 3)
+    own = {"constant": {}, "wsd": {"min_lr_ratio": 0.2, "decay_ratio": 1 / 3}}.get(
+        name, {"min_lr_ratio": 0.2}
+    )
+    config = ScheduleConfig(name=name, warmup_steps=2, **own)
     assert [rate_factor(config, step, 6) for step in range(1, 7)] == pytest.approx(expected, abs=1e-6)
 
 

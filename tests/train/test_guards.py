@@ -17,9 +17,12 @@ from meshwright.errors import RunError
 from meshwright.launch.local import launch
 from meshwright.runtime.session import start_runtime
 from meshwright.train.callbacks import Callback
+from meshwright.train.failures import Failure
 from meshwright.train.guards import MAX_SKIPPED_STEPS, Guard
+from meshwright.train.language import LanguageTask
 from meshwright.train.task import Task
 from meshwright.train.trainer import Trainer
+from tests.support import tiny_job
 
 
 @contextmanager
@@ -133,6 +136,7 @@ def fail_on_rank_1_and_tell(folder):
                 raise KeyError("the cause")
             runtime.barrier()
     except (KeyError, RunError) as error:
+        assert not Failure.of(error, 0).may_be_node  # Or the other nodes would wait for it to come back.
         return str(error)
     return None
 
@@ -147,7 +151,7 @@ class Fragile(Task):
         return outputs.square().mean(-1)
 
 
-def fit_samples(folder, samples, steps, workers=0, callbacks=()):
+def fit_samples(folder, samples, steps, workers=0, callbacks=(), model=None):
     config = {
         "run": {"dir": str(folder)},
         "data": {"shuffle": False},
@@ -157,7 +161,7 @@ def fit_samples(folder, samples, steps, workers=0, callbacks=()):
     }
     data = Data(list(torch.tensor(samples)[:, None].expand(-1, 4)), workers=workers)
     with Trainer(
-        config, model=torch.nn.Linear(4, 4), task=Fragile(), data=data, callbacks=callbacks
+        config, model=model or torch.nn.Linear(4, 4), task=Fragile(), data=data, callbacks=callbacks
     ) as trainer:
         return trainer.fit().status
 
@@ -184,3 +188,30 @@ class Preempt(Callback):
 
 def test_the_workers_that_load_data_survive_a_preemption(tmp_path):
     assert launch(fit_samples, 1, tmp_path, [1.0] * 40, 20, 1, [Preempt()]) == ["preempted"]
+
+
+def test_a_skipped_step_leaves_no_trace_in_running_statistics(tmp_path):
+    fit_samples(tmp_path, [1.0, 2.0, 3.0, float("nan"), 1.0, 2.0], 3, model=torch.nn.BatchNorm1d(4))
+    saved = find_checkpoint(tmp_path)
+    assert saved.read("model/running_mean").tolist() == pytest.approx([1.5 * (1 - 0.9**2)] * 4)
+
+
+class SignalInEvaluation(LanguageTask):
+    batches = 0
+
+    def before_batch(self, batch, context):
+        self.batches += context.mode == "evaluate"
+        if self.batches and context.runtime.rank == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def fit_until_evaluation(config):
+    with Trainer(config, task=(task := SignalInEvaluation())) as trainer:
+        result = trainer.fit()
+    return result.status, result.step, task.batches, "eval/loss" in result.metrics
+
+
+def test_a_signal_does_not_wait_for_an_evaluation(tmp_path):
+    config = tiny_job(tmp_path, train={"eval_every": 2, "global_batch_size": 2})
+    assert launch(fit_until_evaluation, 2, config) == [("preempted", 2, 1, False)] * 2
+    assert find_checkpoint(tmp_path).state["step"] == 2

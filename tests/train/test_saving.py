@@ -1,4 +1,7 @@
+import errno
+import fcntl
 import os
+import shutil
 import threading
 import time
 from contextlib import contextmanager
@@ -6,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from meshwright.checkpoint import writing
+from meshwright.checkpoint import store, writing
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config import Config
 from meshwright.errors import InputError, RunError
@@ -174,3 +177,64 @@ def test_a_run_branches_from_another_on_other_data_and_a_longer_sequence(tmp_pat
         torch.equal(saved.read(key), trunk.read(key)) for key in trunk.tensors if key.startswith("model/")
     )
     assert {saved.read(key).item() for key in saved.tensors if key.endswith("/step")} == {1 + with_optimizer}
+
+
+def test_a_run_whose_checkpoints_are_gone_does_not_start_over(tmp_path):
+    run(tmp_path, 4, every=2)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(InputError, match="saved step 4, but its checkpoints are gone"):
+        run(tmp_path, 8)
+
+
+def test_a_run_cannot_become_a_branch_and_a_branch_need_not_name_its_origin_again(tmp_path):
+    trunk = str(tmp_path / "trunk")
+    run(tmp_path / "trunk", 2, every=2)
+    with pytest.raises(InputError, match="branch_from: was not set"):
+        run(tmp_path / "trunk", 4, branch_from=trunk)
+    for step, origin in ((3, trunk), (4, None), (5, trunk)):
+        assert run(tmp_path / "branch", step, every=1, branch_from=origin)[-1] == str(step)
+
+
+def test_after_a_skipped_step_a_regular_save_waits_and_a_milestone_does_not(tmp_path):
+    with saver_in(tmp_path, every=2, milestones=[7]) as saver:
+        assert [step for step in range(1, 8) if saver.due(step, skipped=step in (2, 7))] == [3, 4, 6, 7]
+
+
+def start_as_if_on_two_hosts(folder):
+    rank = int(os.environ["RANK"])
+    if rank == 1:  # A stale listing.
+        store.list_checkpoints = lambda *_, **__: []
+    with saver_in(folder) as saver:
+        step = saver.start({}).checkpoint.state["step"]
+        with pytest.raises(InputError, match=r"Rank 1 was started with other settings.*\n  lr: was 0, is 1"):
+            saver.start({"lr": rank})
+    return step
+
+
+def test_all_ranks_take_one_checkpoint_and_must_run_one_job(tmp_path):
+    run(tmp_path, 4, every=2)
+    assert launch(start_as_if_on_two_hosts, 2, tmp_path) == [4, 4]
+
+
+def test_a_file_system_without_locks_only_warns(tmp_path, monkeypatch, caplog):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert run(tmp_path, 1, every=1) == ["1"]
+    assert "has no locks" in caplog.text
+
+
+@pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="needs /dev/full")
+def test_a_log_that_cannot_be_written_does_not_change_the_outcome(tmp_path, capsys):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/rank-0.log").symlink_to("/dev/full")
+    assert len(train(tiny_job(tmp_path, train={"steps": 1}))) == 1
+    assert "Logging error" not in capsys.readouterr().err
+
+
+def test_another_dtype_is_another_run(tmp_path):
+    job = tiny_job(tmp_path, train={"stop_at": 1})
+    train(job)
+    with pytest.raises(InputError, match=r"distributed\.param_dtype"):
+        train(job.replace(distributed={"param_dtype": "bfloat16"}))

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from meshwright.checkpoint.manifest import (
 from meshwright.checkpoint.writing import box_key, write_checkpoint
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
+from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard
 
 __all__ = ["Checkpoint", "Entry", "find_checkpoint", "newest_whole", "open_checkpoint", "write_checkpoint"]
@@ -109,27 +110,43 @@ def open_checkpoint(folder: str | Path) -> Checkpoint:
     return Checkpoint(folder, manifest.state, tensors, manifest.files, manifest.run)
 
 
-def find_checkpoint(path: str | Path, verify: Callable[[Checkpoint], None] = Checkpoint.verify) -> Checkpoint:
-    """The checkpoint at `path`, or the newest whole one of the run at `path`, with its checksums checked."""
-    path = expanded(path)
-    if not path.is_dir():
-        raise InputError(f"{path} is not a folder; give a run's folder or one of its checkpoints.")
-    if checkpoint := newest_whole(path, verify):
+def find_checkpoint(path: str | Path, runtime: Runtime | None = None, checksums: bool = True) -> Checkpoint:
+    """The checkpoint at `path`, or the newest whole one of the run at `path`.
+
+    With a `runtime` the call is collective: all ranks get the same one, and share the checksums.
+    """
+    path, runtime = expanded(path), runtime or alone_on_cpu()
+    if checkpoint := newest_whole(path, runtime, checksums):
         return checkpoint
-    if not (path / MANIFEST).exists() and not any(path.glob("rank-*.safetensors")):
-        raise InputError(f"{path} holds no checkpoint; give a run's folder or one of its checkpoints.")
-    checkpoint = open_checkpoint(path)
-    verify(checkpoint)
+    with runtime.together():
+        if not path.is_dir():
+            raise InputError(f"{path} is not a folder; give a run's folder or one of its checkpoints.")
+        if not (path / MANIFEST).exists() and not any(path.glob("rank-*.safetensors")):
+            raise InputError(f"{path} holds no checkpoint; give a run's folder or one of its checkpoints.")
+    return _open_whole(path, runtime, checksums)
+
+
+def _open_whole(folder: Path, runtime: Runtime, checksums: bool) -> Checkpoint:
+    with runtime.together():
+        checkpoint = open_checkpoint(folder)
+        if checksums:
+            checkpoint.verify(runtime.rank, runtime.world_size)
     return checkpoint
 
 
-def newest_whole(run_dir: Path, verify: Callable[[Checkpoint], None]) -> Checkpoint | None:
+def newest_whole(run_dir: Path, runtime: Runtime, checksums: bool = True) -> Checkpoint | None:
     """None if the run has never saved; an `InputError` if it has, and nothing whole is left."""
+    # One rank's listing: hosts' caches can differ, and a live run can save between two listings.
+    mine = (
+        [list_checkpoints(run_dir, set_aside=aside) for aside in (False, True)]
+        if runtime.is_main_process
+        else None
+    )
+    listed, set_aside = runtime.all_gather_objects(mine)[0]
     passed: list[Damaged] = []
-    for _, folder in reversed(list_checkpoints(run_dir)):
+    for _, folder in reversed(listed):
         try:
-            checkpoint = open_checkpoint(folder)
-            verify(checkpoint)
+            checkpoint = _open_whole(folder, runtime, checksums)
         except Damaged as damage:
             passed.append(damage)
             continue
@@ -137,7 +154,7 @@ def newest_whole(run_dir: Path, verify: Callable[[Checkpoint], None]) -> Checkpo
             logger.warning("Passing over %s: %s.", skipped.folder.name, skipped.reason)
         return checkpoint
     lines = [f"  {damage.folder.name}: {damage.reason}" for damage in passed]
-    lines += [f"  {path.name}: set aside earlier" for _, path in list_checkpoints(run_dir, set_aside=True)]
+    lines += [f"  {path.name}: set aside earlier" for _, path in set_aside]
     if lines:
         advice = "Restore one from a copy, or use another run.dir to start over."
         raise InputError("\n".join([f"No checkpoint of {run_dir} is whole:", *lines, advice]))

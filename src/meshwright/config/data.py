@@ -93,7 +93,7 @@ class DataConfig(Section):
     pack: bool = True
     """Fill each sequence with several documents. Off: one row a sequence."""
     overlong: Literal["truncate", "drop", "refuse", "split"] = "truncate"
-    """What happens to a row that is longer than `seq_len`. `split` cuts text into parts and truncates the rest."""
+    """What happens to a row longer than `seq_len`. `split` cuts text into parts, and truncates other rows."""
     shuffle: bool = True
     """Take the sequences in a seeded order that changes each epoch. Off: in the files' order."""
     cache_dir: str | None = None

@@ -38,7 +38,7 @@ class ModelConfig(Section):
     freeze: list[Pattern] = []
     """Name patterns of weights that are not trained."""
     save_frozen: bool | None = None
-    """Whether checkpoints hold frozen weights too. Default: yes, but not under LoRA on a model of `[model]`."""
+    """Whether checkpoints hold frozen weights. Default: yes, but not under LoRA on a `[model]`."""
     balancing: Literal["aux_loss", "bias", "none"] = "aux_loss"
     """How experts are kept evenly loaded. The loss's weight is `router_aux_loss_coef` in `config`."""
     balancing_bias_rate: NonNegative = 1e-3

@@ -26,6 +26,10 @@ _LENGTHS = ("steps", "epochs", "tokens")
 class _YamlLoader(yaml.SafeLoader):
     """Refuses a repeated key, as TOML does, and reads `1e-4` as a number, which YAML 1.1 does not."""
 
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        is_text = kind is yaml.ScalarNode and ":" in value  # YAML 1.1 reads 12:00:00 as 43200.
+        return self.DEFAULT_SCALAR_TAG if is_text else super().resolve(kind, value, implicit)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:

@@ -128,7 +128,7 @@ class Agent(SimpleElasticAgent):
             raise Stopped
         if failure.kind == "input" or self._signals:
             raise failure.error
-        if failure.kind in ("peer", "hang") and self._losses_left:
+        if failure.may_be_node and self._losses_left:
             self._losses_left -= 1
             logger.warning(
                 "%s\nContinuing from the last checkpoint on the nodes that are left.", failure.message

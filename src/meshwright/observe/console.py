@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,18 @@ class _Stdout(logging.Handler):
             self.setLevel(logging.CRITICAL + 1)
 
 
+class _File(logging.FileHandler):
+    """A full disk costs lines of the log, and does not take the place of the run's own outcome."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 @contextmanager
 def logging_to(run_dir: Path | None, rank: int) -> Iterator[None]:
     """Send the package's log to `logs/rank-N.log`, and on the main rank to the console."""
@@ -33,11 +45,10 @@ def logging_to(run_dir: Path | None, rank: int) -> Iterator[None]:
     is_shown = any(isinstance(handler, _Stdout) for handler in package.handlers)
     handlers: list[logging.Handler] = [_Stdout()] if rank == 0 and not is_shown else []
     if run_dir is not None:
-        (run_dir / "logs").mkdir(parents=True, exist_ok=True)
-        handlers.append(
-            logging.FileHandler(run_dir / "logs" / f"rank-{rank}.log", encoding="utf-8", errors="replace")
-        )
-        handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        with suppress(OSError):  # The first write that matters will say what is wrong with the disk.
+            (run_dir / "logs").mkdir(parents=True, exist_ok=True)
+            handlers.append(_File(run_dir / "logs" / f"rank-{rank}.log", encoding="utf-8", errors="replace"))
+            handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     handlers.append(logging.NullHandler())  # Or Python would print the other ranks' warnings too.
     level = package.level
     package.setLevel(level or logging.INFO)

@@ -60,7 +60,7 @@ def check_export(config: Config, provider: ModelProvider) -> None:
     if config.lora and not config.export.merge:
         adapter_format(config, _source(provider), model)
         if branch := config.checkpoint.branch_from:
-            _check_base_is_source(_stored(find_checkpoint(branch, lambda _: None)), provider, model)
+            _check_base_is_source(_stored(find_checkpoint(branch, checksums=False)), provider, model)
     elif isinstance(provider, _LanguageModel):
         model_files(provider.config, provider.source, None, torch.float32)
 
@@ -81,13 +81,8 @@ def export_run(
     if dtype not in (None, *get_args(ExportDtype)):
         raise InputError(f"dtype={dtype!r} is not one of {', '.join(get_args(ExportDtype))}.")
     runtime, folder = runtime or alone_on_cpu(), _absolute(out_dir)
-
-    def verify(checkpoint: Checkpoint) -> None:
-        with runtime.together():
-            checkpoint.verify(runtime.rank, runtime.world_size)
-
     with logging_to(None, runtime.rank):
-        checkpoint = find_checkpoint(path, verify)
+        checkpoint = find_checkpoint(path, runtime)
         logger.info("Exporting %s.", checkpoint.folder)
         rounding = Rounding(dtype and getattr(torch, dtype))
         with runtime.together():

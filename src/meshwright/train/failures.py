@@ -15,6 +15,8 @@ from meshwright.config import Config
 from meshwright.errors import InputError, RunError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+NO_PROGRESS = "No progress"
+"""How the report of a hang begins."""
 _OUT_OF_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator: (can't allocate|not enough) memory")
 _TIMEOUT = re.compile(r"(?is)(gloo|nccl|collective).*(timed out|timeout)|timed out waiting \d+ms")
 _LOST_PEER = re.compile(r"(?is)gloo.*(connection|read error|write error|broken pipe|socket)|ncclRemoteError")
@@ -22,6 +24,10 @@ _LOST_PEER = re.compile(r"(?is)gloo.*(connection|read error|write error|broken p
 
 class PeerLost(RunError):
     """This rank failed only because another did."""
+
+
+class PeerRaised(PeerLost):
+    """The other rank raised an exception, so its node is still there."""
 
 
 class Hang(RunError):
@@ -33,17 +39,21 @@ class Failure:
     kind: Literal["input", "run", "peer", "hang"]
     message: str
     time: float
+    may_be_node: bool = False
+    """Whether a node that has left would explain it."""
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
         if isinstance(error, InputError):
             return cls("input", str(error), time.time())
         if isinstance(error, Hang):
-            return cls("hang", str(error), time.time())
+            return cls("hang", str(error), time.time(), may_be_node=True)
         message = str(error)
         if not isinstance(error, RunError):
             message = f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
-        return cls("peer" if is_lost_peer(error) else "run", message, time.time())
+        if is_lost_peer(error):
+            return cls("peer", message, time.time(), may_be_node=not isinstance(error, PeerRaised))
+        return cls("run", message, time.time())
 
     @property
     def error(self) -> InputError | RunError:
@@ -66,6 +76,11 @@ class Failure:
             return cls(**json.loads(error_file.read_text())["message"]["extraInfo"]["meshwright"])
         except (OSError, ValueError, KeyError):
             return None
+
+
+def after_peer(report: str) -> PeerLost:
+    """This rank's error, once another has posted why the job ends."""
+    return PeerLost(report) if report.startswith(NO_PROGRESS) else PeerRaised(report)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

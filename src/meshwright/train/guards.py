@@ -93,7 +93,7 @@ class Guard:
         if self._skipped >= MAX_SKIPPED_STEPS:
             raise RunError(
                 f"The gradient was not finite in {self._skipped} steps in a row, up to step {step}. None of "
-                "them was applied or saved. Check the data that the log names, or lower optimizer.lr."
+                "them was applied. Check the data that the log names, or lower optimizer.lr."
             )
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -114,7 +114,8 @@ class Guard:
             error = failures.Hang(watchdog.describe_hang())
         elif failures.is_lost_peer(error):
             lost = f"{who} lost contact with another rank {where}: that rank has died or was killed."
-            return failures.PeerLost(watchdog.first_failure() or lost)
+            first = watchdog.first_failure()
+            return failures.after_peer(first) if first else failures.PeerLost(lost)
         elif not isinstance(error, RunError):
             error.add_note(f"{who} was {where}.")
         summary = f"{who} failed {where}: {type(error).__name__}: {error}"

@@ -75,6 +75,7 @@ class Job:
             reference = Passes(resolved, copy, self.task, runtime)
         self.passes = Passes(resolved, self.model, self.task, runtime, reference)
         self.metrics = MetricSet(self.task.metrics(), runtime.device)
+        self._buffers_before: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.progress = Progress((0,) * len(resolved.datasets.sources))
 
     def batches(self, last_step: int) -> Iterator[Batch]:
@@ -101,6 +102,9 @@ class Job:
     def compute_gradients(self, batch: Batch, flags: Callable[[], Sequence[bool]] = tuple) -> Totals:
         """Forward, backward, and the step's one exchange of numbers, which also carries the `flags`."""
         step, weights, runtime = self.progress.step + 1, self.model.weights, self.runtime
+        self._buffers_before = [
+            (s.local, s.local.clone()) for s in weights.buffers if s.name not in weights.transient
+        ]
         outcome = self.passes.run(batch, step, "train", self.metrics)
         weights.collect_gradients()
         squares = sum_of_squares((gradient_of(s) for s in weights.trainable if s.owner), runtime.device)
@@ -137,6 +141,8 @@ class Job:
             self.optimizers.step(totals.scale * clip)
             self.model.weights.publish()
         self.model.weights.clear_gradients()
+        for buffer, before in () if totals.is_finite else self._buffers_before:
+            buffer.copy_(before)  # A running mean that took in a NaN would keep it for good.
 
         record: dict[str, Any] = {"step": progress.step, "loss": totals.loss, "grad_norm": totals.grad_norm}
         record |= {"lr": totals.lr, "tokens": progress.tokens}
@@ -164,15 +170,19 @@ class Job:
             for source, indices in by_source.items()
         )
 
-    def evaluate(self, on_batch: Callable[[], None] = lambda: None) -> dict[str, float]:
-        """The loss and metrics of each held-out set, with every sample counted once."""
+    def evaluate(self, interrupts: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
+        """The loss and metrics of each held-out set, with every sample counted once.
+
+        None if `interrupts`, which is asked before each batch and must answer alike on all ranks.
+        """
         values, all_sets = dict[str, float](), torch.zeros(2, dtype=torch.float64)
         for name, dataset in self.resolved.datasets.eval.items():
             metrics = MetricSet(self.task.metrics(), self.runtime.device)
             sums = torch.zeros(4, dtype=torch.float64, device=self.runtime.device)
             for batch in self._in_order(dataset):
+                if interrupts():
+                    return None
                 sums += self.passes.run(batch, self.progress.step, "evaluate", metrics).sums
-                on_batch()
             loss_and_weight = self.runtime.all_reduce(sums, "sum").cpu()[[0, 2]]
             all_sets += loss_and_weight
             found = metrics.compute(metrics.reduce(self.runtime.mesh.world.group)())

@@ -69,15 +69,21 @@ class Loop:
         preempted, by_time = totals.flags
         if self._evaluates(step):
             with self._phase(step, "evaluation"):
-                evaluated = job.evaluate(lambda: guard.phase(step, "evaluation"))
-            record |= evaluated
-            self.notify("on_evaluation", evaluated)
+                evaluated = job.evaluate(lambda: self._interrupts_evaluation(step))
+            if evaluated is None:
+                logger.warning("Step %d is not evaluated, so that it is saved in time.", step)
+                preempted = True
+            else:
+                record |= evaluated
+                self.notify("on_evaluation", evaluated)
         record = self.reporter.write(record)
         guard.check_step(step, totals.is_finite)
         stopped = self.notify("on_step", record)
         with self._phase(step, "checkpoint"):
             saver.poll()
-            is_due = saver.due(step, eval_loss=record.get("eval/loss"), by_time=by_time) and totals.is_finite
+            is_due = saver.due(
+                step, eval_loss=record.get("eval/loss"), by_time=by_time, skipped=not totals.is_finite
+            )
             if is_due or preempted or stopped or step == last_step:
                 stopped |= self._save(step, record.get("eval/loss"), totals.is_finite)
         return record, preempted, stopped
@@ -93,6 +99,10 @@ class Loop:
         return bool(resolved.datasets.eval) and (
             step == resolved.total_steps or (every > 0 and step % every == 0)
         )
+
+    def _interrupts_evaluation(self, step: int) -> bool:
+        self.guard.phase(step, "evaluation")
+        return bool(self.job.runtime.all_reduce(self.guard.stop_requested, "max"))
 
     def _save(self, step: int, eval_loss: float | None, trusted: bool) -> bool:
         """After a skipped step the weights are not `trusted`: they may be the cause."""

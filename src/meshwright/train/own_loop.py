@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from meshwright.checkpoint import folders
 from meshwright.checkpoint.manifest import MANIFEST
-from meshwright.checkpoint.store import Checkpoint, find_checkpoint, newest_whole
+from meshwright.checkpoint.store import find_checkpoint, newest_whole
 from meshwright.config import Config, DistributedConfig, load_config
 from meshwright.config.explain import validate
 from meshwright.config.paths import expanded
@@ -113,7 +113,7 @@ class LoopRuntime(Runtime):
         or None, if there is no checkpoint."""
         path = expanded(path)
         load = find_checkpoint if (path / MANIFEST).exists() else newest_whole
-        if (checkpoint := load(path, self._verify)) is None:
+        if (checkpoint := load(path, self)) is None:
             return None
         with self.together():
             state = read_state(checkpoint, model, optimizer, self)
@@ -121,14 +121,6 @@ class LoopRuntime(Runtime):
                 if step > state["step"]:  # It is damaged, and in the way of saving that step again.
                     folders.set_aside(folder)
         return state
-
-    def _verify(self, checkpoint: Checkpoint) -> None:
-        with self.together():
-            checkpoint.verify(self.rank, self.world_size)
-
-    def close(self) -> None:
-        """Release the process groups. Calling it again does nothing, and exit calls it."""
-        self._open.close()
 
 
 def setup_distributed(config: ConfigLike | DistributedConfig = None) -> LoopRuntime:

@@ -17,8 +17,8 @@ def build_reference(resolved: Resolved, runtime: Runtime) -> tuple[Model, str | 
     config, have, checkpoint = resolved.config, set[str](), None
     model = build_model(replace(resolved, config=without_masters(config)), runtime)
     if config.checkpoint.branch_from is not None:
+        checkpoint = find_checkpoint(config.checkpoint.branch_from, runtime)
         with runtime.together():
-            checkpoint = find_checkpoint(config.checkpoint.branch_from)
             have = read_weights(model, checkpoint, exact=False)
     fill_rest(model, config.train.seed, runtime, have, checkpoint)
     return model, checkpoint and f"step {checkpoint.state.get('step')}, saved at {checkpoint.run.time}"

@@ -1,5 +1,6 @@
 """A run's checkpoints: which one it starts from, when it saves, and what it keeps."""
 
+import errno
 import json
 import logging
 import math
@@ -23,13 +24,14 @@ from meshwright.checkpoint.writing import Snapshot, write_checkpoint
 from meshwright.config import Config
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError, RunError
-from meshwright.observe.events import Event, record_event
+from meshwright.observe.events import Event, read_events, record_event
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 
 logger = logging.getLogger(__name__)
 LOCK_PATIENCE_SEC = 3  # A job that was just killed takes a moment to let go.
 _BEST = "best"
+_BRANCH = "checkpoint.branch_from"
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Saver:
         self._best_loss: float | None = None
         self._saved_step: int | None = None
         self._saved_at = time.monotonic()
+        self._is_owed = False
         self._snapshot = Snapshot()
         self._group: dist.ProcessGroup | None = None
         self._writer: threading.Thread | None = None
@@ -92,12 +95,15 @@ class Saver:
         `identity` maps the name of each setting that decides the result to its JSON value.
         """
         self._identity, self._saved_at = json.loads(json.dumps(identity)), time.monotonic()
-        if checkpoint := newest_whole(self._dir, self._verify):
+        self._identity[_BRANCH] = self._settings.branch_from
+        self._require_one_job()
+        if checkpoint := newest_whole(self._dir, self._runtime):
             self._resume(checkpoint)
             return Start(checkpoint, resumed=True, optimizer=True)
+        self._require_never_saved()
         if self._settings.branch_from is None:
             return None
-        checkpoint = find_checkpoint(self._settings.branch_from, self._verify)
+        checkpoint = find_checkpoint(self._settings.branch_from, self._runtime)
         return Start(checkpoint, resumed=False, optimizer=self._settings.branch_optimizer)
 
     def time_is_up(self) -> bool:
@@ -105,9 +111,17 @@ class Saver:
         minutes = self._settings.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
-    def due(self, step: int, *, eval_loss: float | None = None, by_time: bool = False) -> bool:
-        regular = step == self._total_steps or _is_multiple(step, self._settings.every)
-        return by_time or regular or bool(self._reasons_to_keep(step, eval_loss))
+    def due(
+        self, step: int, *, eval_loss: float | None = None, by_time: bool = False, skipped: bool = False
+    ) -> bool:
+        """A regular save waits for a step that is not `skipped`, so that it prunes no sounder checkpoint."""
+        regular = by_time or self._is_owed or _is_multiple(step, self._settings.every)
+        self._is_owed = regular and skipped
+        return (
+            (regular and not skipped)
+            or step == self._total_steps
+            or bool(self._reasons_to_keep(step, eval_loss))
+        )
 
     def save(
         self, step: int, shards: Sequence[Shard], state: dict[str, Any], *, eval_loss: float | None = None
@@ -150,11 +164,25 @@ class Saver:
             self._saved_step = None
             raise failure
 
-    def _verify(self, checkpoint: Checkpoint) -> None:
+    def _require_one_job(self) -> None:
+        """Each node reads the job file by itself, and someone may have edited it in between."""
+        saving = {f"checkpoint.{key}": value for key, value in self._settings.model_dump(mode="json").items()}
+        jobs = self._runtime.all_gather_objects(self._identity | saving)
+        for rank, job in enumerate(jobs):
+            if changes := _differences(jobs[0], job):
+                raise InputError(f"Rank {rank} was started with other settings than rank 0:\n{changes}")
+
+    def _require_never_saved(self) -> None:
         with self._runtime.together():
-            checkpoint.verify(self._runtime.rank, self._runtime.world_size)
+            events = read_events(self._dir) if self._runtime.is_main_process else []
+            if steps := [event.step for event in events if event.kind == "checkpoint"]:
+                raise InputError(
+                    f"{self._dir} saved step {steps[-1]}, but its checkpoints are gone. Restore them, or use "
+                    "another run.dir to start over."
+                )
 
     def _resume(self, checkpoint: Checkpoint) -> None:
+        self._identity[_BRANCH] = self._identity[_BRANCH] or checkpoint.run.identity.get(_BRANCH)
         if changes := _differences(checkpoint.run.identity, self._identity):
             if not self._settings.allow_changes:
                 raise InputError(
@@ -212,15 +240,18 @@ def _lock(run_dir: Path, resources: ExitStack) -> None:
     """The kernel holds this lock for a process, so a dead job leaves none behind."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
-        resources.enter_context(FileLock(run_dir / ".lock", timeout=LOCK_PATIENCE_SEC, thread_local=False))
+        # A marker file in place of the lock would outlive a job that died on another host.
+        resources.enter_context(
+            FileLock(run_dir / ".lock", LOCK_PATIENCE_SEC, thread_local=False, fallback_to_soft=False)
+        )
     except Timeout:
         raise InputError(f"A live job is using {run_dir}; stop it, or use another run.dir.") from None
-    except NotImplementedError:
-        logger.warning("The file system of %s has no locks: nothing keeps a second job out of it.", run_dir)
     except (FileExistsError, NotADirectoryError):
         raise InputError(f"run.dir={str(run_dir)!r} is a file, or lies within one; give a folder.") from None
     except OSError as error:
-        raise RunError(f"Cannot use run.dir={str(run_dir)!r}: {error.strerror}.") from None
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise RunError(f"Cannot use run.dir={str(run_dir)!r}: {error.strerror}.") from None
+        logger.warning("The file system of %s has no locks: nothing keeps a second job out of it.", run_dir)
 
 
 def _is_multiple(step: int, interval: int | None) -> bool:

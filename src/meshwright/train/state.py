@@ -34,6 +34,8 @@ def identity(job: Job) -> dict[str, Any]:
     sections = {
         "train": config.train.model_dump(include={"seed", "global_batch_size", "max_grad_norm", "float8"}),
         "data": config.data.model_dump(include={"seq_len", "pack", "shuffle"}),
+        "distributed": config.distributed.model_dump(include={"param_dtype", "reduce_dtype"}),
+        "code": config.code.model_dump(include={"model", "task", "data", "optimizer", "schedule"}),
         "model": {"freeze": config.model.freeze},
         "optimizer": config.optimizer.model_dump(),
         "schedule": config.schedule.model_dump(),

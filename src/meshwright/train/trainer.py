@@ -132,7 +132,7 @@ class Trainer:
         """The loss and the task's metrics on the held-out data, as `eval/...`."""
         if not self._resolved.datasets.eval:
             raise InputError("There is nothing to evaluate on: give data.eval or data.eval_fraction.")
-        return self._ready().evaluate()
+        return self._ready().evaluate() or {}
 
     def predict(self, dataset: Any = None) -> list[Any]:
         """`Task.predict` for each sample, in order, on every rank. By default, of the first held-out set."""
@@ -143,9 +143,7 @@ class Trainer:
 
     def load(self, path: str | Path) -> None:
         """Take the weights of a checkpoint, or of a run's newest, for `evaluate` and `predict`."""
-        with self.runtime.together():
-            checkpoint = find_checkpoint(path)
-        self._build(Start(checkpoint, resumed=True, optimizer=False))
+        self._build(Start(find_checkpoint(path, self.runtime), resumed=True, optimizer=False))
 
     def state_dict(self) -> dict[str, Tensor]:
         """The weights under the unsplit model's names, whole and on the host, on every rank."""
@@ -164,10 +162,10 @@ class Trainer:
     def _ready(self) -> Job:
         """Before `fit`, the weights are those of the run's newest checkpoint, or else the initial ones."""
         if self._job is None:
-            if list_checkpoints(Path(self.config.run.dir)):
+            if self.runtime.all_gather_objects(bool(list_checkpoints(Path(self.config.run.dir))))[0]:
                 self.load(self.config.run.dir)
             elif branch := self.config.checkpoint.branch_from:
-                self._build(Start(find_checkpoint(branch), resumed=False, optimizer=False))
+                self._build(Start(find_checkpoint(branch, self.runtime), resumed=False, optimizer=False))
             else:
                 self._build(None)
         assert self._job is not None

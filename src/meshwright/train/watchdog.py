@@ -20,7 +20,7 @@ from types import FrameType
 
 import psutil
 
-from meshwright.train.failures import Failure
+from meshwright.train.failures import NO_PROGRESS, Failure, Hang, after_peer
 
 SETUP = "setup"
 _PATIENCE_SEC = 10  # How long a rank may take to stop by itself after another has failed.
@@ -89,7 +89,7 @@ class Watchdog:
         silent = [status for status in known if time.time() - status.time > self._timeout / 2]
         suspects = silent or [status for status in known if not status.waiting] or known
         stuck = min(suspects, key=lambda status: status.phases_done)
-        head = f"No progress for distributed.timeout_sec={self._timeout:g}."
+        head = f"{NO_PROGRESS} for distributed.timeout_sec={self._timeout:g}."
         where = f"at step {stuck.step}, in {stuck.phase}"
         if silent:
             return f"{head} Rank {stuck.rank} on {stuck.host} does not answer; it was last seen {where}."
@@ -111,11 +111,11 @@ class Watchdog:
             # Just ahead of the groups' own timeout, at which NCCL aborts the process without a word.
             # Set-up may wait for hours on the workers that tokenize.
             if still >= self._timeout - 3 * self._tick and self.phase != SETUP:
-                self._end(Failure("hang", self.describe_hang(), time.time()))
+                self._end(Failure.of(Hang(self.describe_hang()), self._rank))
             if (failure := self.first_failure()) is not None:
                 since_failure += self._tick
                 if since_failure >= _PATIENCE_SEC:
-                    self._end(Failure("peer", failure, time.time()))
+                    self._end(Failure.of(after_peer(failure), self._rank))
 
     def _end(self, failure: Failure) -> None:
         """The watched thread cannot be interrupted, so the process ends here."""
