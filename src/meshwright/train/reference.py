@@ -14,11 +14,12 @@ def build_reference(resolved: Resolved, runtime: Runtime) -> tuple[Model, str | 
 
     Also says which checkpoint that is, if any, so that a resume can insist on the same one.
     """
-    config, have, checkpoint = resolved.config, set[str](), None
+    config, have, checkpoint, origin = resolved.config, set[str](), None, None
     model = build_model(replace(resolved, config=without_masters(config)), runtime)
     if config.checkpoint.branch_from is not None:
         checkpoint = find_checkpoint(config.checkpoint.branch_from, runtime)
+        origin = f"step {checkpoint.state.get('step')}, saved at {checkpoint.run.time}"
         with runtime.together():
             have = read_weights(model, checkpoint, exact=False)
     fill_rest(model, config.train.seed, runtime, have, checkpoint)
-    return model, checkpoint and f"step {checkpoint.state.get('step')}, saved at {checkpoint.run.time}"
+    return model, origin
