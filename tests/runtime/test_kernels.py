@@ -9,7 +9,9 @@ from tests.reference import attention_case, plain_attention
 
 @pytest.mark.parametrize("kernel", [attention.cpu_attention, attention.portable_attention])
 @pytest.mark.parametrize("window", [None, 3])
-def test_attention_keeps_to_its_spans(kernel, window):
+@pytest.mark.parametrize("strip", [2, 96])
+def test_attention_keeps_to_its_spans(kernel, window, strip, monkeypatch):
+    monkeypatch.setattr(attention, "_STRIP", strip)
     inputs, spans = attention_case()
     found, expected = kernel(*inputs, spans, window), plain_attention(*inputs, spans, window)
     upstream = torch.randn_like(found)

@@ -50,9 +50,12 @@ class _CrossEntropy(torch.autograd.Function):
             grad = log_probs.exp_().scatter_add_(1, targets[chunk], -is_mine[chunk]).to(hidden.dtype)
             if grad_hidden is not None:
                 grad_hidden[chunk] = kernels.matmul(grad, weight)
-            if wants_weight:
+            if grad_weight is not None and kernels.matmul is torch.mm and grad.dtype == torch.float32:
+                grad_weight.addmm_(grad.T, hidden[chunk])
+            elif wants_weight:
                 part = kernels.matmul(grad.T, hidden[chunk])
                 grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
+            del log_probs, grad  # Or two chunks' logits would exist at once.
         if wants_weight:
             grad_weight = torch.zeros_like(weight) if grad_weight is None else grad_weight.to(weight.dtype)
         ctx.save_for_backward(grad_hidden, grad_weight)

@@ -73,6 +73,14 @@ class Optimizers:
                 optimizers.append(torch.optim.AdamW(groups, fused=True, **settings))
         return optimizers
 
+    def allocate(self) -> None:
+        """Make AdamW's state now. Left to its first step, it would fragment the memory of the activations."""
+        for optimizer in self._optimizers:
+            if _is_fused_adamw(optimizer) and not optimizer.state and not optimizer.defaults["amsgrad"]:
+                for tensor in (tensor for group in optimizer.param_groups for tensor in group["params"]):
+                    moments = {key: torch.zeros_like(tensor) for key in ("exp_avg", "exp_avg_sq")}
+                    optimizer.state[tensor] = {"step": tensor.new_zeros((), dtype=torch.float32), **moments}
+
     def go_to(self, step: int) -> float | None:
         """Set the rates of `step`, and return the first group's. A schedule has no state but the step."""
         if self._schedulers is None:
@@ -91,7 +99,7 @@ class Optimizers:
         """Update with the gradients times `factor`, which both averages and clips them."""
         for optimizer in self._optimizers:
             tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-            if type(optimizer) is torch.optim.AdamW and optimizer.defaults["fused"]:
+            if _is_fused_adamw(optimizer):
                 private.set_grad_scale(optimizer, torch.full((), 1 / factor, device=tensors[0].device))
             else:
                 private.foreach_mul_([tensor.grad for tensor in tensors], factor)
@@ -153,6 +161,10 @@ class Optimizers:
                     f"{rule} needs whole matrices, but this layout splits {shard.name}; use dp_shard=1 and "
                     "dp_replicate=-1, or an element-wise optimizer."
                 )
+
+
+def _is_fused_adamw(optimizer: Optimizer) -> bool:
+    return type(optimizer) is torch.optim.AdamW and bool(optimizer.defaults["fused"])
 
 
 def _suits_muon(shard: Shard, excepted: Sequence[str]) -> bool:

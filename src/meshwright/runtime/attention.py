@@ -14,6 +14,8 @@ from torch import Tensor
 
 from meshwright.runtime import private
 
+_STRIP = 96  # The fewest queries that are worth a call of their own.
+
 
 class Spans(NamedTuple):
     """Queries `q[i]:q[i + 1]` are the last tokens of keys `k[i]:k[i + 1]`, and attend causally to those."""
@@ -67,6 +69,16 @@ def _runs(q_bounds: Tensor, k_bounds: Tensor) -> Iterator[tuple[slice, slice, in
         row, key = row + rows * count, key + keys * count
 
 
+def _strips(rows: int, keys: int) -> list[tuple[slice, slice]]:
+    """Runs of queries, each with the keys that it can see.
+
+    The CPU kernel skips future keys only in blocks of 512, so a short span would cost its whole square.
+    """
+    count = max(rows // _STRIP, 1) if keys <= 1024 else 1
+    bounds = [rows * index // count for index in range(count + 1)]
+    return [(slice(start, stop), slice(keys - rows + stop)) for start, stop in itertools.pairwise(bounds)]
+
+
 def _batch(tokens: Tensor, count: int) -> Tensor:
     """[count × length, heads, ...] as [count, heads, length, ...]."""
     return tokens.unflatten(0, (count, -1)).transpose(1, 2)
@@ -87,8 +99,8 @@ def _mask(query: Tensor, key: Tensor, window: int | None) -> Tensor | None:
     return mask
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+def _cut(batches: list[Tensor], tokens: slice) -> list[Tensor]:
+    return [batch[:, :, tokens] for batch in batches]
 
 
 def _dense_rows(*tensors: Tensor) -> list[Tensor]:
@@ -101,14 +113,19 @@ def _cpu_forward(
     q: Tensor, k: Tensor, v: Tensor, q_bounds: Tensor, k_bounds: Tensor, window: int | None
 ) -> tuple[Tensor, Tensor]:
     q, k, v = _dense_rows(q, k, v)
-    outputs, sums = [], []
+    out, logsumexp = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
     for rows, keys, count in _runs(q_bounds, k_bounds):
-        query, key, value = _batch(q[rows], count), _batch(k[keys], count), _batch(v[keys], count)
-        mask = _mask(query, key, window)
-        out, logsumexp = private.cpu_flash_forward(query, key, value, 0.0, mask is None, attn_mask=mask)
-        outputs.append(_flat(out))
-        sums.append(_flat(logsumexp))
-    return _joined(outputs), _joined(sums)
+        by_query, by_key = (
+            [_batch(t[rows], count) for t in (q, out, logsumexp)],
+            [_batch(t[keys], count) for t in (k, v)],
+        )
+        for strip, seen in _strips(by_query[0].shape[2], by_key[0].shape[2]):
+            (query, result, sums), (key, value) = _cut(by_query, strip), _cut(by_key, seen)
+            mask = _mask(query, key, window)
+            result[:], sums[:] = private.cpu_flash_forward(
+                query, key, value, 0.0, mask is None, attn_mask=mask
+            )
+    return out, logsumexp
 
 
 @torch.library.custom_op("meshwright::attention_backward", mutates_args=())
@@ -116,16 +133,19 @@ def _cpu_backward(
     grad: Tensor, saved: list[Tensor], q_bounds: Tensor, k_bounds: Tensor, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad, q, k, v, out, logsumexp = _dense_rows(grad, *saved)
-    parts = []
+    grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
     for rows, keys, count in _runs(q_bounds, k_bounds):
-        key, value = _batch(k[keys], count), _batch(v[keys], count)
-        upstream, query, result, sums = (_batch(t[rows], count) for t in (grad, q, out, logsumexp))
-        mask = _mask(query, key, window)
-        grads = private.cpu_flash_backward(
-            upstream, query, key, value, result, sums, 0.0, mask is None, attn_mask=mask
-        )
-        parts.append([_flat(g) for g in grads])
-    grad_q, grad_k, grad_v = (_joined(list(column)) for column in zip(*parts, strict=True))
+        by_query = [_batch(t[rows], count) for t in (q, grad, out, logsumexp, grad_q)]
+        by_key = [_batch(t[keys], count) for t in (k, v, grad_k, grad_v)]
+        for strip, seen in _strips(by_query[0].shape[2], by_key[0].shape[2]):
+            query, upstream, result, sums, for_query = _cut(by_query, strip)
+            key, value, for_key, for_value = _cut(by_key, seen)
+            mask = _mask(query, key, window)
+            for_query[:], to_key, to_value = private.cpu_flash_backward(
+                upstream, query, key, value, result, sums, 0.0, mask is None, attn_mask=mask
+            )
+            for_key += to_key
+            for_value += to_value
     return grad_q, grad_k, grad_v
 
 

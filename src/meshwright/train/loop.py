@@ -44,6 +44,7 @@ class Loop:
 
     def run(self, last_step: int) -> Result:
         job, saver = self.job, self.saver
+        job.optimizers.allocate()
         batches, record = job.batches(last_step), dict[str, Any]()
         preempted, stopped = False, self.notify("on_start")
         while job.progress.step < last_step and not (preempted or stopped):
