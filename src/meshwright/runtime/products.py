@@ -58,25 +58,36 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return _Linear.apply(x, weight)
 
 
-def _padded_groups(rows: Tensor, ends: Tensor) -> Iterator[tuple[Tensor, int]]:
-    """Each group and its length. oneDNN builds a kernel for each new size, so lengths are rounded up."""
-    for start, end in itertools.pairwise([0, *ends.tolist()]):
-        extra = (start - end) % 32 if end - start > 32 else 0
-        yield F.pad(rows[start:end], (0, 0, 0, extra)) if extra else rows[start:end], end - start
+def _groups(ends: Tensor) -> Iterator[slice]:
+    return itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """oneDNN builds a kernel for each new size, so a group's length is rounded up."""
+    extra = -len(rows) % 32 if len(rows) > 32 else 0
+    return F.pad(rows, (0, 0, 0, extra)) if extra else rows
 
 
 @torch.library.custom_op("meshwright::grouped", mutates_args=())
 def _grouped(x: Tensor, weights: Tensor, ends: Tensor, onednn: bool) -> Tensor:
-    matmul, groups = _onednn_matmul if onednn else torch.mm, _padded_groups(x, ends)
-    return torch.cat(
-        [matmul(rows, weight.T)[:count] for (rows, count), weight in zip(groups, weights, strict=True)]
-    )
+    out = x.new_empty(len(x), weights.shape[1])
+    for group, weight in zip(_groups(ends), weights, strict=True):
+        if onednn:
+            out[group] = _onednn_matmul(_padded(x[group]), weight.T)[: group.stop - group.start]
+        else:
+            torch.mm(x[group], weight.T, out=out[group])
+    return out
 
 
 @torch.library.custom_op("meshwright::grouped_weight_gradient", mutates_args=())
 def _grouped_weight_gradient(grad: Tensor, x: Tensor, ends: Tensor, onednn: bool) -> Tensor:
-    pairs = zip(_padded_groups(grad, ends), _padded_groups(x, ends), strict=True)
-    return torch.stack([(_onednn_matmul if onednn else torch.mm)(g.T, rows) for (g, _), (rows, _) in pairs])
+    out = x.new_empty(len(ends), grad.shape[1], x.shape[1])
+    for index, group in enumerate(_groups(ends)):
+        if onednn:
+            out[index] = _onednn_matmul(_padded(grad[group]).T, _padded(x[group]))
+        else:
+            torch.mm(grad[group].T, x[group], out=out[index])
+    return out
 
 
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
