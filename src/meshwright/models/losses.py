@@ -50,11 +50,8 @@ class _CrossEntropy(torch.autograd.Function):
             grad = log_probs.exp_().scatter_add_(1, targets[chunk], -is_mine[chunk]).to(hidden.dtype)
             if grad_hidden is not None:
                 grad_hidden[chunk] = kernels.matmul(grad, weight)
-            if grad_weight is not None and kernels.matmul is torch.mm and grad.dtype == torch.float32:
-                grad_weight.addmm_(grad.T, hidden[chunk])
-            elif wants_weight:
-                part = kernels.matmul(grad.T, hidden[chunk])
-                grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
+            if wants_weight:
+                grad_weight = _add_product_(grad_weight, grad.T, hidden[chunk], kernels)
             del log_probs, grad  # Or two chunks' logits would exist at once.
         if wants_weight:
             grad_weight = torch.zeros_like(weight) if grad_weight is None else grad_weight.to(weight.dtype)
@@ -66,6 +63,14 @@ class _CrossEntropy(torch.autograd.Function):
         # Never in place: zero-bubble schedules call this twice.
         grads = [None if grad is None else grad * scale for grad in ctx.saved_tensors]
         return *grads, None, None, None
+
+
+def _add_product_(total: Tensor | None, a: Tensor, b: Tensor, kernels: Kernels) -> Tensor:
+    """`total + a @ b` in float32, in place."""
+    if total is None:
+        return kernels.matmul(a, b).float()
+    is_plain = kernels.matmul is torch.mm and a.dtype == torch.float32
+    return total.addmm_(a, b) if is_plain else total.add_(kernels.matmul(a, b))
 
 
 def _log_softmax_(logits: Tensor, axis: Axis) -> Tensor:

@@ -181,13 +181,9 @@ def _loss(work: Workload, part: Slice, table: Unit) -> tuple[float, float]:
     weight, trained = table.size * ways, table.trained * ways
     norm = s.stream * (size if work.fused_norms or size == 4 else 8)
     chunk = min(s.tokens, work.loss_chunk) * weight // work.arch.hidden_size
-    several = s.tokens > work.loss_chunk
     logits = chunk * (4 if size == 4 else 6)  # In float32, and rounded.
-    # The weight's gradient is summed in float32 as the chunks go by.
-    summing = trained * (size + 4 * (several or size == 2))
-    # A chunk's logits are made while the last one's are still there, and so is its part of the gradient.
-    fullest = max(
-        logits + summing + max(logits * several, trained * size * (several or size == 2)), 2 * trained * size
-    )
+    # The weight's gradient is summed in float32 as the chunks go by. A rounded part is made first.
+    summing = trained * (4 if size == 4 else 6)
+    fullest = max(logits + summing, 2 * trained * size)
     kept = norm + (s.whole + trained) * size
     return kept, norm + (3 * s.whole + weight * (ways > 1)) * size + fullest
