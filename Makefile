@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/pip install --quiet --constraint $(CONSTRAINTS)
+# Byte-compiling every module would triple the time that installing takes.
+INSTALL = $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 
 .PHONY: demo test lint format docs matrix chaos test-slurm test-gpu bench bench-gpu
 
@@ -23,7 +24,7 @@ demo: $(VENV)/.base
 	$(BIN)/meshwright generate runs/demo/run --prompt 'def ' --max-tokens 400
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

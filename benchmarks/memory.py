@@ -1,7 +1,7 @@
 """Tensor memory of real ranks on CPU: against what `meshwright plan` predicts, and as a layout splits it.
 
-python benchmarks/memory.py            both tables of docs/planning.md; exits 1 if a prediction is 10% off
-python benchmarks/memory.py experts    only the rows whose names hold that text
+python -m benchmarks.memory            both tables of docs/planning.md; exits 1 if a prediction is 10% off
+python -m benchmarks.memory experts    only the rows whose names hold that text
 """
 
 import sys

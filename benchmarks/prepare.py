@@ -1,6 +1,6 @@
 """Time and peak memory of preparing JSONL corpora of several sizes, each in a fresh process.
 
-python benchmarks/prepare.py --megabytes 100 1000
+python -m benchmarks.prepare --megabytes 100 1000
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """How long a save stalls training, against blocking saves of the same tensors, in alternation.
 
-python benchmarks/saving.py [--rounds 3] [--dir FOLDER_ON_THE_DISK_TO_TEST]
+python -m benchmarks.saving [--rounds 3] [--dir FOLDER_ON_THE_DISK_TO_TEST]
 """
 
 import argparse
