@@ -4,6 +4,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Shard
 
 from meshwright.config import DistributedConfig
 from meshwright.errors import InputError
@@ -117,3 +118,16 @@ def test_srun_tasks_are_ranks_and_a_batch_script_is_not():
     assert (place.rank, place.local_rank, place.world_size, place.host) == (5, 1, 8, "gpu01")
     inner = environment.find_place(batch | {"SLURM_STEP_NUM_TASKS": "8", "RANK": "9", "WORLD_SIZE": "16"})
     assert (inner.rank, inner.world_size) == (9, 16)
+
+
+def gather_after_setting_up_again():
+    found = []
+    for _ in range(2):
+        with start_runtime(DistributedConfig(device="cpu")) as runtime:
+            part = DTensor.from_local(torch.ones(1), runtime.mesh.dense, [Shard(0)]).detach()
+            found.append((part.device_mesh is runtime.mesh.dense, part.full_tensor().tolist()))
+    return found
+
+
+def test_no_mesh_outlives_its_runtime_in_dtensors_cache():
+    assert launch(gather_after_setting_up_again, 2) == [[(True, [1, 1])] * 2] * 2

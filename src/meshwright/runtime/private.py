@@ -24,6 +24,13 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def forget_meshes() -> None:
+    """DTensor caches each result's mesh. A later mesh of the same ranks would get that one's dead groups."""
+    from torch.distributed.tensor import debug
+
+    debug._clear_sharding_prop_cache()
+
+
 @contextmanager
 def replaced_parameters(
     modules: Iterable[torch.nn.Module], change: Callable[[torch.Tensor], Any]

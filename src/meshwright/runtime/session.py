@@ -16,6 +16,7 @@ from meshwright.errors import InputError, RunError
 from meshwright.runtime import device as devices
 from meshwright.runtime.environment import Place, find_place
 from meshwright.runtime.mesh import Axis, Groups, Mesh, build_mesh
+from meshwright.runtime.private import forget_meshes
 
 Value = TypeVar("Value", int, float, list, tuple, torch.Tensor)
 Over = Axis | str | dist.ProcessGroup | None
@@ -121,6 +122,7 @@ class Runtime:
         """Release the groups that this runtime made. An adopted default group stays."""
         if dist.is_initialized():
             self.groups.destroy()
+            forget_meshes()
             if self.owns_world:
                 dist.destroy_process_group()
 
