@@ -20,7 +20,7 @@ from meshwright.launch.local import launch
 from meshwright.observe.history import read_history
 
 ROUNDS = 3
-# The best of the settings tried for each dimension.
+# For each dimension: the workload, the layout, and the rows of a micro-batch.
 LAYOUTS = {
     "dp_shard": ("small", {"dp_shard": 2, "reshard_after_forward": False}, 16),
     "tp": ("small", {"tp": 2}, 16),
