@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,7 +20,6 @@ from meshwright import Config, Trainer
 from meshwright.launch.local import launch
 from meshwright.observe.history import read_history
 
-ROUNDS = 3
 # For each dimension: the workload, the layout, and the rows of a micro-batch.
 LAYOUTS = {
     "dp_shard": ("small", {"dp_shard": 2, "reshard_after_forward": False}, 16),
@@ -56,10 +56,10 @@ def median(lines, key="time/step"):
     return statistics.median(line[key] for line in lines)
 
 
-def ranks():
+def ranks(rounds):
     print("| Dimension | Workload | Share of twice one rank |\n|---|---|--:|")
     shares = {name: [] for name in LAYOUTS}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         alone = {}
         for name, (kind, layout, rows) in LAYOUTS.items():
             workload = replace(WORKLOADS[kind], steps=5)
@@ -67,8 +67,8 @@ def ranks():
             lines, _ = run(workload, 2, distributed=layout, train={"micro_batch_size": rows})
             shares[name].append(alone[kind] / median(lines) / 2)
     for name, found in shares.items():
-        spread = f"{min(found):.0%}–{max(found):.0%}"
-        print(f"| {name} | {LAYOUTS[name][0]} | {statistics.median(found):.0%} ({spread}) |")
+        spread = f" ({min(found):.0%}–{max(found):.0%})" * (rounds > 1)
+        print(f"| {name} | {LAYOUTS[name][0]} | {statistics.median(found):.0%}{spread} |")
 
 
 def overhead():
@@ -119,7 +119,10 @@ def main():
     studies = {study.__name__: study for study in (ranks, overhead, growth, startup)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="*", help=f"any of {', '.join(studies)}; default: all")
-    for name in parser.parse_args().studies or studies:
+    parser.add_argument("--rounds", type=int, default=3, help="of ranks")
+    arguments = parser.parse_args()
+    studies["ranks"] = partial(ranks, arguments.rounds)
+    for name in arguments.studies or studies:
         studies[name]()
         print(flush=True)
 

@@ -3,6 +3,7 @@
 Pipeline schedules, ties and kinds of balancing take turns. The summary goes to docs/matrix.md.
 """
 
+import gc
 import itertools
 import math
 import sys
@@ -25,8 +26,8 @@ PAGE = """\
 # The matrix of layouts
 
 `make matrix` writes this page. It runs the checks of [`meshwright verify`](layouts.md#verify)
-for {steps} steps on
-every way to factor each number of ranks into `pp`, `dp_replicate`, `dp_shard`, `cp` and `tp`, and for a model
+for {steps} steps
+on every way to factor each number of ranks into `pp`, `dp_replicate`, `dp_shard`, `cp` and `tp`, and for a model
 with experts on every `ep` that fits each of those. The 32-rank rows set all six to 2, under each schedule.
 
 The models are tiny: vocabulary 257, packed rows of uneven length, 7 sequences a step and clipping active.
@@ -69,7 +70,11 @@ def jobs(ranks, schedules, variants):
 
 def trace_all(work):
     """One launch serves all layouts of its size, since starting ranks costs more than these steps."""
-    return [verify.trace_job(config, folder, STEPS, False) for config, folder in work]
+    traces = []
+    for config, folder in work:
+        traces.append(verify.trace_job(config, folder, STEPS, False))
+        gc.collect()  # FSDP's cycles keep the groups alive, and each group's thread wakes 100 times a second.
+    return traces
 
 
 def sweep(ranks, configs, references):
