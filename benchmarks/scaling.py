@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 import io
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +30,7 @@ LAYOUTS = {
     "pp": ("small", {"pp": 2}, 2),
     "ep": ("experts", {"ep": 2, "reshard_after_forward": False}, 16),
 }
+CONTROL = "two unrelated jobs"
 TINY = SMALL | {"hidden_size": 64, "intermediate_size": 128, "head_dim": 8}
 
 
@@ -56,9 +59,15 @@ def median(lines, key="time/step"):
     return statistics.median(line[key] for line in lines)
 
 
+def side_by_side(workload):
+    """Seconds a step of each of two one-thread jobs. Two cores that share a cache or a core slow each other."""
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        return statistics.mean(median(lines) for lines, _ in pool.map(run, [workload] * 2))
+
+
 def ranks(rounds):
     print("| Dimension | Workload | Share of twice one rank |\n|---|---|--:|")
-    shares = {name: [] for name in LAYOUTS}
+    shares = {name: [] for name in (*LAYOUTS, CONTROL)}
     for _ in range(rounds):
         alone = {}
         for name, (kind, layout, rows) in LAYOUTS.items():
@@ -66,9 +75,10 @@ def ranks(rounds):
             alone[kind] = alone.get(kind) or median(run(workload)[0])
             lines, _ = run(workload, 2, distributed=layout, train={"micro_batch_size": rows})
             shares[name].append(alone[kind] / median(lines) / 2)
+        shares[CONTROL].append(alone["small"] / side_by_side(replace(WORKLOADS["small"], steps=5)))
     for name, found in shares.items():
         spread = f" ({min(found):.0%}–{max(found):.0%})" * (rounds > 1)
-        print(f"| {name} | {LAYOUTS[name][0]} | {statistics.median(found):.0%}{spread} |")
+        print(f"| {name} | {LAYOUTS.get(name, ['small'])[0]} | {statistics.median(found):.0%}{spread} |")
 
 
 def overhead():

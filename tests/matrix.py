@@ -73,7 +73,7 @@ def trace_all(work):
     traces = []
     for config, folder in work:
         traces.append(verify.trace_job(config, folder, STEPS, False))
-        gc.collect()  # FSDP's cycles keep the groups alive, and each group's thread wakes 100 times a second.
+        gc.collect()  # Cycles keep the groups alive, and each has a thread that keeps waking up.
     return traces
 
 

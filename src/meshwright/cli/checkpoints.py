@@ -1,14 +1,10 @@
 """`meshwright checkpoints`."""
 
-from datetime import datetime
 from typing import Annotated
 
 import typer
 
-from meshwright.checkpoint.folders import list_checkpoints
-from meshwright.checkpoint.manifest import MANIFEST, Damaged, Manifest, check_files, read_manifest
 from meshwright.cli.options import RunDir
-from meshwright.errors import InputError
 
 
 def checkpoints(
@@ -16,38 +12,6 @@ def checkpoints(
     verify: Annotated[bool, typer.Option("--verify", help="Read every file and check its checksum.")] = False,
 ) -> None:
     """List a run's checkpoints. Exits 1 if one is damaged."""
-    if not run_dir.is_dir():
-        raise InputError(f"{run_dir} is not a folder; give a run's folder or one of its checkpoints.")
-    if (run_dir / MANIFEST).exists() or any(run_dir.glob("rank-*.safetensors")):
-        folders = [run_dir.resolve()]
-    else:
-        listed = list_checkpoints(run_dir) + list_checkpoints(run_dir, set_aside=True)
-        folders = [folder for _, folder in sorted(listed)]
-    found: dict[str, Manifest | Damaged] = {}
-    for folder in folders:
-        try:
-            found[folder.name] = manifest = read_manifest(folder)
-            check_files(folder, manifest.files, checksums=verify)
-        except Damaged as damage:
-            found[folder.name] = damage
-            if not folder.exists() and not folder.is_symlink():  # A live job has just pruned it.
-                del found[folder.name]
-    whole = [manifest for manifest in found.values() if isinstance(manifest, Manifest)]
-    kept = whole[-1].run.kept if whole else {}
-    width = max(map(len, found), default=0)
-    for name, outcome in found.items():
-        text = f"DAMAGED: {outcome.reason}" if isinstance(outcome, Damaged) else _describe(outcome, kept)
-        print(f"{name:{width}}  {''.join(c if c.isprintable() else '?' for c in text)}")
-    checked = "checksums" if verify else "sizes only (--verify checks the contents)"
-    print(f"{len(whole)} of {len(found)} whole, by {checked}." if found else f"{run_dir} has no checkpoints.")
-    raise typer.Exit(0 if len(whole) == len(found) else 1)
+    from meshwright.tools.listing import print_checkpoints
 
-
-def _describe(manifest: Manifest, kept: dict[str, list[str]]) -> str:
-    run, size = manifest.run, sum(file.size for file in manifest.files.values())
-    parts = [f"{datetime.fromtimestamp(run.time):%Y-%m-%d %H:%M}", f"{size / 1e6:,.1f} MB", run.layout]
-    if run.eval_loss is not None:
-        parts.append(f"eval/loss {run.eval_loss:.4f}")
-    if reasons := kept.get(str(manifest.state.get("step"))):
-        parts.append(f"kept: {', '.join(reasons)}")
-    return "  ".join(parts)
+    raise typer.Exit(0 if print_checkpoints(run_dir, verify) else 1)

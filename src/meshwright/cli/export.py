@@ -5,15 +5,15 @@ from typing import Annotated
 
 import typer
 
-from meshwright.config.export import ExportDtype
-
 
 def export(
     run_dir: Annotated[Path, typer.Argument(help="A run's folder, or one of its checkpoints.")],
     out_dir: Annotated[Path, typer.Argument(help="A new folder, or an earlier export of this run.")],
     dtype: Annotated[
-        ExportDtype | None,
-        typer.Option(help="By default the source's; float32 for an adapter or a new model."),
+        str | None,
+        typer.Option(
+            help="float32, bfloat16 or float16. By default the source's; float32 for an adapter or a new model."
+        ),
     ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Add LoRA adapters to the weights.")] = False,
 ) -> None:

@@ -57,6 +57,10 @@ def train(
 
 def checked_for_ranks(config: Any, nproc: int) -> Any:
     """Download, tokenize and refuse what cannot work once, before any rank starts."""
+    from meshwright.launch.ranks import start_forkserver
+
+    if config.distributed.device in ("auto", "cpu"):
+        start_forkserver()  # It imports torch while this process does.
     from meshwright.train.resolve import resolve
 
     return resolve(config, nproc, progress=True).config

@@ -63,7 +63,7 @@ class Rank:
 def start_rank(call: bytes, number: int, env: dict[str, str], folder: Path, *, fork: bool) -> Rank:
     """Run the pickled function and arguments in a new process. Accelerators do not survive a fork."""
     if fork:
-        _start_forkserver()
+        start_forkserver()
     context = multiprocessing.get_context("forkserver") if fork else multiprocessing.get_context("spawn")
     result_file, error_file = folder / f"{number}.result", folder / f"{number}.error"
     env = {**env, "TORCHELASTIC_ERROR_FILE": str(error_file)}
@@ -76,7 +76,7 @@ def start_rank(call: bytes, number: int, env: dict[str, str], folder: Path, *, f
     return Rank(number, process, lifeline, result_file, error_file)
 
 
-def _start_forkserver() -> None:
+def start_forkserver() -> None:
     """Slurm signals a task's children too. These helpers inherit a mask that lets them live on."""
     multiprocessing.set_forkserver_preload(_PRELOAD)
     for ensure_running in (resource_tracker.ensure_running, forkserver.ensure_running):

@@ -69,7 +69,7 @@ def export_run(
     path: str | Path,
     out_dir: str | Path,
     *,
-    dtype: ExportDtype | None = None,
+    dtype: str | None = None,
     merge: bool = False,
     runtime: Runtime | None = None,
     resolved: Resolved | None = None,
