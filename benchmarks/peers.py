@@ -70,11 +70,9 @@ def compare(name, rounds, gsm8k, folder):
         peers = list(peers)
 
     items = workload.rows * (1 if workload.lora else workload.length)
-    flops, rate = (
-        items * provider.flops_per_token(workload.length),
-        statistics.median(r["rate"] for rs in runs.values() for r in rs),
-    )
-    print(f"\n{name}: the best matrix-product rate is {rate / 1e9:.0f} GFLOP/s\n")
+    flops = items * provider.flops_per_token(workload.length)
+    rates = [result["rate"] / 1e9 for results in runs.values() for result in results]
+    print(f"\n{name}: after each run, products ran at {min(rates):.0f} to {max(rates):.0f} GFLOP/s\n")
     unit = "Examples" if workload.lora else "Tokens"
     print(f"| | Runs | {unit}/s | meshwright's lead | Peak memory | Of that rate |")
     print("|---|--:|--:|--:|--:|--:|")
@@ -91,7 +89,8 @@ def compare(name, rounds, gsm8k, folder):
             f"{items / seconds:,.{2 if workload.lora else 0}f}",
             lead * (contender != "meshwright"),
         ]
-        cells += [f"{memory / 1e9:.2f} GB", "" if workload.lora else f"{flops / seconds / rate:.0%}"]
+        share = statistics.median(flops / result["seconds"] / result["rate"] for result in results)
+        cells += [f"{memory / 1e9:.2f} GB", "" if workload.lora else f"{share:.0%}"]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

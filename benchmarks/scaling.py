@@ -60,7 +60,7 @@ def median(lines, key="time/step"):
 
 
 def side_by_side(workload):
-    """Seconds a step of each of two one-thread jobs. Two cores that share a cache or a core slow each other."""
+    """Seconds a step of each of two one-thread jobs: what the machine itself allows two ranks."""
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         return statistics.mean(median(lines) for lines, _ in pool.map(run, [workload] * 2))
 

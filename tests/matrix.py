@@ -27,8 +27,9 @@ PAGE = """\
 
 `make matrix` writes this page. It runs the checks of [`meshwright verify`](layouts.md#verify)
 for {steps} steps
-on every way to factor each number of ranks into `pp`, `dp_replicate`, `dp_shard`, `cp` and `tp`, and for a model
-with experts on every `ep` that fits each of those. The 32-rank rows set all six to 2, under each schedule.
+on every way to factor each number of ranks into `pp`, `dp_replicate`, `dp_shard`, `cp` and `tp`,
+and for a model with experts on every `ep` that fits each of those.
+The 32-rank rows set all six to 2, under each schedule.
 
 The models are tiny: vocabulary 257, packed rows of uneven length, 7 sequences a step and clipping active.
 Pipeline schedules, tied and untied embeddings and the two kinds of balancing take turns. Differences are

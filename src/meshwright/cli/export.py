@@ -12,7 +12,7 @@ def export(
     dtype: Annotated[
         str | None,
         typer.Option(
-            help="float32, bfloat16 or float16. By default the source's; float32 for an adapter or a new model."
+            help="float32, bfloat16 or float16. Default: the source's; float32 for adapters and new models."
         ),
     ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Add LoRA adapters to the weights.")] = False,
