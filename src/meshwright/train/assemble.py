@@ -24,7 +24,7 @@ from meshwright.runtime.shards import Shard
 from meshwright.train.resolve import Resolved
 from meshwright.weights.mappers import list_names
 
-# On CPU, compiling takes about a minute and saves about a tenth of a step.
+# On CPU, compiling takes minutes and can only save part of the element-wise work, a tenth of a step.
 _FLOPS_THAT_REPAY_COMPILING = 2e14
 
 
