@@ -84,7 +84,7 @@ def export_run(
     with logging_to(None, runtime.rank):
         checkpoint = find_checkpoint(path, runtime)
         logger.info("Exporting %s.", checkpoint.folder)
-        rounding = Rounding(dtype and getattr(torch, dtype))
+        rounding = Rounding(getattr(torch, dtype) if dtype else None)
         with runtime.together():
             job = resolved or reopen(path, checkpoint)
             contents = _contents(job, checkpoint, rounding, merge)
