@@ -1,7 +1,6 @@
 """The checkpoints of a run as folders: naming, listing, setting aside and removing. No torch."""
 
 import itertools
-import os
 import re
 import shutil
 import uuid
@@ -42,12 +41,3 @@ def set_aside(folder: Path) -> Path:
     """Move a damaged checkpoint out of the way of saving and pruning."""
     names = (folder.with_name(f"{folder.name}.damaged-{number}") for number in itertools.count(1))
     return folder.rename(next(name for name in names if not name.exists()))
-
-
-def flush(path: Path) -> None:
-    """Have a file's contents, or a folder's entries, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from meshwright.checkpoint.folders import flush, scratch_name
+from meshwright.checkpoint.folders import scratch_name
 from meshwright.checkpoint.manifest import (
     MANIFEST,
     File,
@@ -22,6 +22,7 @@ from meshwright.checkpoint.manifest import (
 )
 from meshwright.errors import RunError
 from meshwright.runtime.device import is_accelerator
+from meshwright.runtime.disk import flush
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Box, Shard
 

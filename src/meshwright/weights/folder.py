@@ -13,6 +13,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from meshwright.errors import InputError, RunError
+from meshwright.runtime.disk import flush
 from meshwright.runtime.session import Runtime
 from meshwright.weights.files import write_tensors
 from meshwright.weights.index import read_json, write_json
@@ -66,7 +67,7 @@ def write_folder(folder: Path, contents: Contents, receipt: dict[str, Any], runt
             with runtime.together(), _reporting(folder):
                 for name in batch[runtime.rank : runtime.rank + 1]:
                     write_tensors(scratch / name, contents.weights[name])
-                    _flush(scratch / name)
+                    flush(scratch / name)
             logger.info("Wrote %d of %d files of weights.", done + len(batch), len(names))
         with runtime.together(), _reporting(folder):
             if runtime.is_main_process:
@@ -79,21 +80,13 @@ def write_folder(folder: Path, contents: Contents, receipt: dict[str, Any], runt
 def _commit(scratch: Path, folder: Path, receipt: dict[str, Any]) -> None:
     write_json(scratch / RECEIPT, {**receipt, "files": sorted(path.name for path in scratch.iterdir())})
     for path in (*scratch.iterdir(), scratch):
-        _flush(path)
+        flush(path)
     check_destination(folder, receipt["run"])
     old = folder.rename(scratch.with_suffix(".old")) if folder.exists() else None
     scratch.rename(folder)
-    _flush(folder.parent)
+    flush(folder.parent)
     if old:
         shutil.rmtree(old)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
