@@ -170,7 +170,7 @@ def test_own_figures_may_start_from_a_preset(tmp_path):
 def test_local_hardware_plans_the_starter(tmp_path):
     run_command("init", tmp_path)
     best = plan(tmp_path / "job.toml", 2, hardware="local")[0]
-    assert best["memory_bytes"] < 1e9 and best["total_seconds"] == pytest.approx(800 * best["step_seconds"])
+    assert best["memory_bytes"] < 1e9 and best["total_seconds"] == pytest.approx(400 * best["step_seconds"])
 
 
 def test_a_source_needs_only_its_config_and_no_torch(tmp_path):

@@ -34,7 +34,7 @@ tokenizer = "bytes"
 seq_len = 128
 
 [train]
-steps = 800
+steps = 400
 global_batch_size = 16    # Sequences a step, whatever the layout.
 micro_batch_size = 16     # The most that a rank runs at once.
 eval_every = 200

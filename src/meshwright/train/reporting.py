@@ -5,12 +5,13 @@ import math
 import socket
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from meshwright.config import Config, dump_config
+from meshwright.data.sequences import Sequences
 from meshwright.errors import RunError
 from meshwright.observe.console import StepDisplay
 from meshwright.observe.events import Event, record_event
@@ -53,15 +54,16 @@ def log_opening(job: Job) -> None:
     for name, text in lines.items():
         logger.info("%-7s %s", name, text)
     _warn_of_idle_settings(config, job.resolved.total_steps)
-    for sequences in (*corpus.train, *corpus.eval.values()) if corpus else ():
+    if corpus is not None:
+        _log_data("train", corpus.train)
+        _log_data("eval", corpus.eval.values())
+
+
+def _log_data(use: str, sets: Iterable[Sequences]) -> None:
+    for sequences in sets:
         stats = sequences.stats
-        logger.info(
-            "%-7s %s: %s documents, %s tokens",
-            "data",
-            sequences.name,
-            f"{stats.documents:,}",
-            f"{stats.tokens:,}",
-        )
+        documents = f"{stats.documents:,} document" + "s" * (stats.documents != 1)
+        logger.info("%-7s %s: %s, %s tokens", use, sequences.name, documents, f"{stats.tokens:,}")
         if stats.truncated or stats.dropped:
             logger.warning(
                 "%s: %d rows are truncated and %d dropped.", sequences.name, stats.truncated, stats.dropped
