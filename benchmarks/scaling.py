@@ -30,7 +30,7 @@ LAYOUTS = {
     "pp": ("small", {"pp": 2}, 2),
     "ep": ("experts", {"ep": 2, "reshard_after_forward": False}, 16),
 }
-CONTROL = "two unrelated jobs"
+CONTROL, LOCKSTEP = "two unrelated jobs", "two bare loops in lockstep"
 TINY = SMALL | {"hidden_size": 64, "intermediate_size": 128, "head_dim": 8}
 
 
@@ -65,9 +65,29 @@ def side_by_side(workload):
         return statistics.mean(median(lines) for lines, _ in pool.map(run, [workload] * 2))
 
 
+def products(pipe=None):
+    """Seconds for a loop of products that meets its partner, if it has one, 40 times in a step's work."""
+    torch.set_num_threads(1)
+    a, b, out = torch.ones(4096, 256), torch.ones(256, 768), torch.empty(4096, 768)
+    for index in range(205):
+        if index == 5:
+            start = time.perf_counter()
+        torch.mm(a, b, out=out)
+        if pipe:
+            pipe.send(None)
+            pipe.recv()
+    return time.perf_counter() - start
+
+
+def lockstep():
+    """What the machine allows two processes that wait for each other, with no trainer and nothing sent."""
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(products).result() / max(pool.map(products, multiprocessing.Pipe()))
+
+
 def ranks(rounds):
     print("| Dimension | Workload | Share of twice one rank |\n|---|---|--:|")
-    shares = {name: [] for name in (*LAYOUTS, CONTROL)}
+    shares = {name: [] for name in (*LAYOUTS, CONTROL, LOCKSTEP)}
     for _ in range(rounds):
         alone = {}
         for name, (kind, layout, rows) in LAYOUTS.items():
@@ -76,6 +96,7 @@ def ranks(rounds):
             lines, _ = run(workload, 2, distributed=layout, train={"micro_batch_size": rows})
             shares[name].append(alone[kind] / median(lines) / 2)
         shares[CONTROL].append(alone["small"] / side_by_side(replace(WORKLOADS["small"], steps=5)))
+        shares[LOCKSTEP].append(lockstep())
     for name, found in shares.items():
         spread = f" ({min(found):.0%}–{max(found):.0%})" * (rounds > 1)
         print(f"| {name} | {LAYOUTS.get(name, ['small'])[0]} | {statistics.median(found):.0%}{spread} |")
