@@ -39,15 +39,16 @@ def draw(runs: Sequence[Run]) -> list[Chart]:
     """The trainer's metrics, then a chart for each other one. What no run has is left out."""
     keys = list(dict.fromkeys(key for run in runs for key in run.series))
     phases = [key for key in keys if key.startswith("time/") and key != "time/step"]
+    log_scale = {"type": "log", "tickformat": "~g"}  # Without a format, the tick at 0.2 reads "2".
     usual: list[tuple[str, list[str], dict[str, Any]]] = [
         ("Loss", ["loss"], {}),
         ("Evaluation loss", [key for key in keys if key.startswith("eval/") and key.endswith("/loss")], {}),
-        ("Gradient norm", ["grad_norm"], {"type": "log"}),
+        ("Gradient norm", ["grad_norm"], log_scale),
         ("Learning rate", ["lr"], {"exponentformat": "e", "rangemode": "tozero"}),
         ("Tokens a second", ["tokens_per_s"], {"rangemode": "tozero"}),
         ("MFU", ["mfu"], {"tickformat": ".0%", "rangemode": "tozero"}),
         ("Peak memory", ["memory_bytes"], {"tickformat": "~s", "ticksuffix": "B", "rangemode": "tozero"}),
-        ("Seconds a step", ["time/step"], {"type": "log"}),
+        ("Seconds a step", ["time/step"], log_scale),
         (
             "Expert load (1 is even)",
             [key for key in keys if key.startswith("experts/")],
