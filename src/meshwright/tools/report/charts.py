@@ -39,7 +39,7 @@ def draw(runs: Sequence[Run]) -> list[Chart]:
     """The trainer's metrics, then a chart for each other one. What no run has is left out."""
     keys = list(dict.fromkeys(key for run in runs for key in run.series))
     phases = [key for key in keys if key.startswith("time/") and key != "time/step"]
-    log_scale = {"type": "log", "tickformat": "~g"}  # Without a format, the tick at 0.2 reads "2".
+    log_scale = {"type": "log", "nticks": 4, "tickformat": "~g"}  # Or the tick at 0.2 would read "2".
     usual: list[tuple[str, list[str], dict[str, Any]]] = [
         ("Loss", ["loss"], {}),
         ("Evaluation loss", [key for key in keys if key.startswith("eval/") and key.endswith("/loss")], {}),
