@@ -73,7 +73,7 @@ class TrainConfig(Section):
     recompute: Literal["none", "selective", "full"] = "none"
     """What backward computes again instead of keeping: `selective` keeps matrix products and attention."""
     compile: bool | Literal["auto"] = "auto"
-    """Compile each block. `auto`: on accelerators, and on CPU when the run is long enough to gain."""
+    """Compile each block. `auto`: on accelerators only. On CPU it needs a C++ compiler, and gains little."""
     float8: Literal["tensorwise", "rowwise"] | None = None
     """Run the built-in decoder's projections in float8, with one scale a tensor or a row. Needs torchao."""
     eval_every: Count = 100

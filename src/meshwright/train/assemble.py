@@ -1,6 +1,5 @@
 """Building this rank's part of the model, in the one order that works, and filling it."""
 
-import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -23,9 +22,6 @@ from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.train.resolve import Resolved
 from meshwright.weights.mappers import list_names
-
-# On CPU, compiling takes minutes and can only save part of the element-wise work, a tenth of a step.
-_FLOPS_THAT_REPAY_COMPILING = 2e14
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ def build_model(resolved: Resolved, runtime: Runtime) -> Model:
     whole = whole_model(config, provider, runtime)
     flops = provider.flops_per_token(config.data.seq_len) or 6 * sum(p.numel() for p in whole.parameters())
     flops *= 2 / 3 if config.lora else 1  # Frozen weights need no gradient.
-    compiled = _compiles(config, runtime, flops * resolved.total_samples * config.data.seq_len)
+    compiled = is_accelerator(runtime.device) if config.train.compile == "auto" else config.train.compile
     stages = {}
     for index in range(layout.stage_count):
         if layout.rank_of_stage(index) == runtime.mesh.pp.rank:
@@ -136,15 +132,6 @@ def _allocate(module: nn.Module, runtime: Runtime) -> None:
     first: dict[torch.Tensor, torch.Tensor] = {}
     for owner, name, tensor in slots:
         setattr(owner, name, first.setdefault(tensor, getattr(owner, name)))
-
-
-def _compiles(config: Config, runtime: Runtime, run_flops: float) -> bool:
-    if config.train.compile != "auto":
-        return config.train.compile
-    if is_accelerator(runtime.device):
-        return True
-    has_compiler = min(runtime.all_gather_objects(bool(shutil.which("g++") or shutil.which("clang++"))))
-    return has_compiler and config.code.model is None and run_flops >= _FLOPS_THAT_REPAY_COMPILING
 
 
 def _check_stages(shapes: dict[str, tuple[int, ...]], weights: Weights, runtime: Runtime) -> None:
