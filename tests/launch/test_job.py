@@ -15,6 +15,8 @@ from meshwright.config import dump_config
 from meshwright.errors import InputError
 from meshwright.launch.job import run_job
 from meshwright.train.callbacks import Callback
+from meshwright.train.resolve import resolve
+from meshwright.train.trainer import Trainer
 from tests.chaos import faults
 from tests.chaos.runs import Launcher, assert_gone, assert_same_end, chaos_job, newest_step, wait_until
 from tests.support import train
@@ -49,6 +51,7 @@ def test_with_nothing_to_launch_the_job_runs_in_this_process(tmp_path):
 def test_a_signal_to_every_process_as_slurm_sends_it_saves_and_exits_75(tmp_path):
     config = chaos_job(tmp_path / "run", 100_000).replace(checkpoint={"every": 0})
     (tmp_path / "job.toml").write_text(dump_config(config))
+    resolve(config, 2)  # Or preparing the data would write to stderr.
     command = [sys.executable, "-m", "meshwright", "train", tmp_path / "job.toml", "--nproc", "2"]
     metrics, launcher = tmp_path / "run/metrics.jsonl", psutil.Popen(command, stderr=subprocess.PIPE)
     try:
@@ -185,3 +188,25 @@ def test_srun_needs_no_wrapper(tmp_path, monkeypatch, tasks_per_node):
     assert [outcome.status for outcome in outcomes] == [0, 0], outcomes
     assert f"{2 if tasks_per_node == '2' else 4} × cpu" in (tmp_path / "logs/rank-0.log").read_text()
     assert newest_step(config) == 3
+
+
+def fit_and_be_signalled_again(config):
+    class Preempt(Callback):
+        def on_step(self, trainer, metrics):
+            signal.raise_signal(signal.SIGTERM)
+
+    with Trainer(config, callbacks=[Preempt()]) as trainer:
+        assert trainer.fit().status == "preempted"
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGUSR1)
+    return 75
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_a_signal_after_the_save_does_not_lose_the_requeue(tmp_path, monkeypatch, nproc):
+    (tmp_path / "run/slurm").mkdir(parents=True)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    before = signal.getsignal(signal.SIGTERM)
+    assert run_job(fit_and_be_signalled_again, chaos_job(tmp_path / "run", 100), nproc=nproc) == 75
+    assert len(list((tmp_path / "run/slurm").iterdir())) == 1
+    assert signal.getsignal(signal.SIGTERM) == before

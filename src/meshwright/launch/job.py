@@ -23,7 +23,7 @@ from meshwright.launch.nodes import JOIN_SEC, nodes_at, nodes_in, one_node, pars
 from meshwright.launch.slurm import note_preemption
 from meshwright.runtime.device import device_count, device_type
 from meshwright.runtime.environment import Place, find_place
-from meshwright.train.failures import STOP_SIGNALS, Failure
+from meshwright.train.failures import EXITS_AFTER_TRAINING, STOP_SIGNALS, Failure
 
 logger = logging.getLogger(__name__)
 PREEMPTED = 75
@@ -127,7 +127,11 @@ def _run_here(function: Job, config: Config, place: Place) -> int:
 
 
 def _as_rank(function: Job, config: Config) -> int:
-    status = function(config)
+    token = EXITS_AFTER_TRAINING.set(True)
+    try:
+        status = function(config)
+    finally:
+        EXITS_AFTER_TRAINING.reset(token)
     if status == PREEMPTED and find_place().rank == 0:
         note_preemption(config)
     return status

@@ -41,6 +41,8 @@ class Guard:
         with contextlib.ExitStack() as resources:
             for number in failures.STOP_SIGNALS if in_main_thread else ():
                 previous = signal.signal(number, self._on_signal)
+                if failures.EXITS_AFTER_TRAINING.get() and number != signal.SIGINT:
+                    previous = signal.SIG_IGN
                 resources.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
             token = runtime.all_gather_objects(uuid.uuid4().hex[:8])[0]
             board = expanded(self._config.run.dir).absolute() / "logs" / f".watch-{token}"
