@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from meshwright.runtime.attention import Spans
+from meshwright.kernels.attention import Spans
 
 
 def attention_case(dtype=torch.float32, device="cpu"):

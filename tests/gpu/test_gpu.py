@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from meshwright.runtime.attention import flash_attention
+from meshwright.kernels.attention import flash_attention
 from meshwright.runtime.session import start_runtime
 from meshwright.train.assemble import fill_model
 from meshwright.train.job import Job

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from meshwright.kernels.choose import Kernels
 from meshwright.models.losses import cross_entropy_sum
-from meshwright.runtime.device import Kernels
 from meshwright.runtime.mesh import Axis
 
 

@@ -18,8 +18,8 @@ from meshwright.config.batches import BatchPlan
 from meshwright.data.datasets import Datasets, Stream
 from meshwright.data.order import Order, Pick, Position
 from meshwright.errors import InputError
-from meshwright.runtime.device import pinned
 from meshwright.runtime.seeds import seed_host
+from meshwright.runtime.transfer import pinned
 
 _AHEAD = 2
 _Plain = str | bytes | int | float | None

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from meshwright.kernels.choose import Kernels
 from meshwright.parallel.collectives import gather_over, sum_over
-from meshwright.runtime.device import Kernels
 from meshwright.runtime.mesh import Axis
 
 IGNORED = -100

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshwright.errors import InputError
-from meshwright.runtime.device import upload
+from meshwright.runtime.transfer import upload
 
 Slot = str | tuple[str, tuple[int, ...]]
 _STARTS = {"sum": 0.0, "max": -math.inf, "min": math.inf}

@@ -14,11 +14,12 @@ from meshwright.errors import InputError
 from meshwright.parallel import blocks
 from meshwright.parallel.data import check_shardable, reshard, units, untied
 from meshwright.parallel.precision import compute_in, keep_statistics_exact
-from meshwright.runtime.device import is_accelerator, upload
+from meshwright.runtime.device import is_accelerator
 from meshwright.runtime.environment import find_place
 from meshwright.runtime.mesh import build_mesh
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.session import Runtime
+from meshwright.runtime.transfer import upload
 
 Strategy = Literal["full_shard", "shard_grad_op", "hybrid", "none"]
 Recompute = Literal["none", "selective", "full"]

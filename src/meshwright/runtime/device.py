@@ -1,62 +1,16 @@
-"""All that differs by device type: choice, backend, kernels, memory and peak rate."""
+"""Choosing and setting up a rank's device, its backend and its dtype."""
 
 import ctypes
 import os
 import resource
 import sys
-import time
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor
 
-from meshwright.config.hardware import data_sheet_flops
 from meshwright.errors import InputError
-from meshwright.runtime import products
-from meshwright.runtime.attention import Spans, cpu_attention, flash_attention, portable_attention
 from meshwright.runtime.environment import Place
-
-
-@dataclass(frozen=True)
-class Kernels:
-    """The functions that a model's arithmetic is made of, chosen once for a device and dtype."""
-
-    matmul: products.Matmul = torch.mm
-    linear: Callable[[Tensor, Tensor], Tensor] = F.linear
-    attention: Callable[[Tensor, Tensor, Tensor, Spans, int | None], Tensor] = portable_attention
-    grouped: Callable[[Tensor, Tensor, Tensor], Tensor] = products.looped_linear
-    loss_chunk: int = 4096
-    """Tokens whose logits exist at once."""
-
-
-def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    if (
-        device.type == "cuda"
-        and dtype == torch.bfloat16
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    ):
-        return Kernels(attention=flash_attention, grouped=products.grouped_linear)
-    if device.type != "cpu":
-        return Kernels()
-    if _mkl_is_slow():
-        grouped = partial(products.looped_linear, onednn=True)
-        return Kernels(products.onednn_matmul, products.onednn_linear, cpu_attention, grouped, 512)
-    return Kernels(attention=cpu_attention, loss_chunk=512)
-
-
-def _mkl_is_slow() -> bool:
-    """MKL leaves AVX-512 unused on AMD processors. oneDNN uses it."""
-    info = Path("/proc/cpuinfo")
-    if not (info.exists() and torch.backends.mkldnn.is_available()):
-        return False
-    with info.open() as file:
-        return "AuthenticAMD" in file.read(256) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def device_type(wanted: str) -> str:
@@ -141,36 +95,8 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the host without making it wait."""
-    return pinned(tensor, device).to(device, non_blocking=True)
-
-
-def pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    """A host tensor in memory that `device` can read by itself. Any thread may call this."""
-    if device.type != "cuda" or tensor.device.type != "cpu":
-        return tensor
-    with torch.cuda.device(device):
-        return tensor.pin_memory()
-
-
 def peak_memory(device: torch.device) -> int:
     """The most bytes held so far: by tensors on an accelerator, by the whole process on CPU."""
     if is_accelerator(device):
         return torch.accelerator.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """What MFU is a share of: the data sheet's rate, or else the best of a few large products timed now."""
-    is_listed = device.type == "cuda" and dtype == torch.bfloat16
-    if is_listed and (peak := data_sheet_flops(torch.cuda.get_device_name(device))):
-        return peak
-    size = 8192 if is_accelerator(device) else 768 if dtype == torch.float32 else 256
-    a, matmul = torch.ones(size, size, device=device, dtype=dtype), choose_kernels(device, dtype).matmul
-    best = float("inf")
-    for _ in range(5):
-        start = time.perf_counter()
-        matmul(a, a.T)[0, 0].item()
-        best = min(best, time.perf_counter() - start)
-    return 2 * size**3 / best

@@ -11,7 +11,7 @@ from meshwright.data.rows import IGNORE
 from meshwright.errors import InputError
 from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.models.padding import require_padding_last
-from meshwright.runtime.device import upload
+from meshwright.runtime.transfer import upload
 from meshwright.train.resolve import Resolved
 from meshwright.train.task import Context, Loss, Task
 

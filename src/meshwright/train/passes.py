@@ -16,9 +16,9 @@ from meshwright.errors import InputError
 from meshwright.observe.metrics import MetricSet
 from meshwright.parallel.data import prepare_backward, reshard
 from meshwright.parallel.pipeline import Pipeline
-from meshwright.runtime.device import upload
 from meshwright.runtime.seeds import seed_torch
 from meshwright.runtime.session import Runtime
+from meshwright.runtime.transfer import upload
 from meshwright.train.assemble import Model
 from meshwright.train.resolve import Resolved
 from meshwright.train.task import Context, Loss, Task

@@ -13,11 +13,12 @@ from typing import Any, Self
 from meshwright.config import Config, dump_config
 from meshwright.data.sequences import Sequences
 from meshwright.errors import RunError
+from meshwright.kernels.choose import peak_flops
 from meshwright.observe.console import StepDisplay
 from meshwright.observe.events import Event, record_event
 from meshwright.observe.history import History
 from meshwright.observe.trackers import Trackers
-from meshwright.runtime.device import peak_flops, peak_memory
+from meshwright.runtime.device import peak_memory
 from meshwright.train.job import Job, merged
 
 logger = logging.getLogger(__name__)

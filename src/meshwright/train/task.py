@@ -7,8 +7,8 @@ from typing import Any, Literal
 from torch import Tensor
 
 from meshwright.errors import InputError
-from meshwright.runtime.device import upload
 from meshwright.runtime.session import Runtime
+from meshwright.runtime.transfer import upload
 
 
 @dataclass(frozen=True)

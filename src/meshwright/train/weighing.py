@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from meshwright.errors import InputError
-from meshwright.runtime.device import upload
+from meshwright.runtime.transfer import upload
 from meshwright.train.task import Loss
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright.config.architecture import Architecture
-from meshwright.models.decoder.elementwise import swiglu
+from meshwright.kernels.elementwise import swiglu
 from meshwright.models.decoder.layers import Setting
 from meshwright.models.decoder.stream import Positions
 from meshwright.parallel.collectives import gather_over, sum_over

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.config.architecture import Architecture
-from meshwright.models.decoder.elementwise import RMSNorm, rotate, swiglu
+from meshwright.kernels.choose import Kernels
+from meshwright.kernels.elementwise import RMSNorm, rotate, swiglu
 from meshwright.models.decoder.stream import Positions
 from meshwright.parallel.collectives import gather_over
 from meshwright.parallel.tensor import TensorParallel, split_columns, split_row_weights
-from meshwright.runtime.device import Kernels
 from meshwright.runtime.mesh import Mesh
 
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from meshwright.config.architecture import Architecture
 from meshwright.config.batches import share
 from meshwright.errors import InputError
+from meshwright.kernels.attention import Spans
+from meshwright.kernels.elementwise import RMSNorm
 from meshwright.models import losses
-from meshwright.models.decoder.elementwise import RMSNorm
 from meshwright.models.decoder.experts import SparseFeedForward, balancing_loss
 from meshwright.models.decoder.layers import Attention, FeedForward, KeyValues, Setting
 from meshwright.models.decoder.rope import frequencies
@@ -20,9 +21,8 @@ from meshwright.models.provider import Stage
 from meshwright.parallel.collectives import gather_over, sum_over
 from meshwright.parallel.splits import split_parameter
 from meshwright.parallel.tensor import embed_share, gather_rows
-from meshwright.runtime.attention import Spans
-from meshwright.runtime.device import upload
 from meshwright.runtime.mesh import Axis
+from meshwright.runtime.transfer import upload
 
 
 class Block(nn.Module):

@@ -10,14 +10,14 @@ from torch import nn
 from meshwright.config import Config, DistributedConfig
 from meshwright.config.architecture import read_architecture
 from meshwright.config.layout import check_layout, split_layers
-from meshwright.models.decoder.float8 import float8_linear, require_torchao
+from meshwright.kernels.choose import choose_kernels
+from meshwright.kernels.float8 import float8_linear, require_torchao
 from meshwright.models.decoder.layers import Setting
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.families import family_mapper, load_pretrained
 from meshwright.models.init import init_normal
 from meshwright.models.provider import ModelProvider, Stage
 from meshwright.parallel.tensor import TensorParallel
-from meshwright.runtime.device import choose_kernels
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.weights.mappers import Mapper

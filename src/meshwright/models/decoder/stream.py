@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from meshwright.kernels.attention import Spans
 from meshwright.parallel.context import TokenShare, share_size, share_tokens
-from meshwright.runtime.attention import Spans
-from meshwright.runtime.device import upload
 from meshwright.runtime.mesh import Mesh
+from meshwright.runtime.transfer import upload
 
 Rows = Tensor | np.ndarray
 """[rows, seq_len]. A tensor on an accelerator is read back, which makes the host wait."""

@@ -11,7 +11,8 @@ import torch
 from meshwright.config import Config
 from meshwright.config.hardware import Hardware, data_sheet_flops
 from meshwright.errors import InputError
-from meshwright.runtime.device import compute_dtype, device_count, device_type, has_float8, peak_flops
+from meshwright.kernels.choose import peak_flops
+from meshwright.runtime.device import compute_dtype, device_count, device_type, has_float8
 
 _BYTES = 1 << 26
 

@@ -18,12 +18,12 @@ from meshwright.config.hardware import Hardware
 from meshwright.config.layout import check_layout
 from meshwright.data.datasets import Data
 from meshwright.errors import InputError
+from meshwright.kernels.attention import cpu_attention
+from meshwright.kernels.choose import Kernels
 from meshwright.models.decoder import provider as decoder
 from meshwright.models.provider import Stage
 from meshwright.parallel.pipeline import Pipeline, Shapes
 from meshwright.runtime import private
-from meshwright.runtime.attention import cpu_attention
-from meshwright.runtime.device import Kernels
 from meshwright.runtime.session import Runtime, start_runtime
 from meshwright.tools.outline import without_source
 from meshwright.tools.plan.memory import Memory, fullest_rank

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from meshwright.runtime import attention, products
+from meshwright.kernels import attention, products
 from tests.reference import attention_case, plain_attention
 
 
