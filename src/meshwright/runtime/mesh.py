@@ -64,6 +64,7 @@ class Groups:
     def __init__(self, timeout_sec: float) -> None:
         self._timeout = timedelta(seconds=timeout_sec)
         self._made: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self._kept: list[dist.ProcessGroup] = []
 
     def mine(self, partition: list[list[int]]) -> dist.ProcessGroup | None:
         """Every rank passes the same lists of ranks, and gets the group of the list that it is in."""
@@ -75,9 +76,16 @@ class Groups:
                 found = self._made[ranks]
         return found
 
+    def keep(self, group: dist.ProcessGroup) -> dist.ProcessGroup:
+        """Destroy a group that was made elsewhere along with these."""
+        if group not in self._made.values():
+            self._kept.append(group)
+        return group
+
     def destroy(self) -> None:
-        for group in self._made.values():
+        for group in (*self._kept, *self._made.values()):
             dist.destroy_process_group(group)
+        self._kept.clear()
         self._made.clear()
 
 

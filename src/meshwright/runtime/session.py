@@ -2,18 +2,21 @@
 
 import os
 import statistics
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal, Self, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from meshwright.config import Config, DistributedConfig
 from meshwright.errors import InputError, RunError
 from meshwright.runtime import device as devices
+from meshwright.runtime import hosts
 from meshwright.runtime.environment import Place, find_place
 from meshwright.runtime.mesh import Axis, Groups, Mesh, build_mesh
 from meshwright.runtime.private import forget_meshes
@@ -45,6 +48,10 @@ class Runtime:
     mesh: Mesh
     groups: Groups
     owns_world: bool
+    host_group: dist.ProcessGroup | None = None
+    """All ranks, for tensors on the host. None on one rank, and where gloo cannot connect."""
+    gloo_failure: str | None = None
+    """Why gloo cannot connect, if it cannot. Python values then travel through the devices."""
 
     @property
     def is_distributed(self) -> bool:
@@ -60,7 +67,16 @@ class Runtime:
         return devices.compute_dtype(self.layout.param_dtype, self.device)
 
     def barrier(self, group: Over = None) -> None:
+        """Wait for the ranks, and for what their devices have queued."""
         self.all_reduce(torch.zeros(1), "sum", group)
+
+    def on_any_rank(self, flag: bool) -> bool:
+        """Whether any rank passes True. The hosts agree on it without waiting for their devices."""
+        if self.host_group is None:
+            return any(self.all_gather_objects(flag))
+        flags = np.array([bool(flag)], np.uint8)
+        dist.all_reduce(torch.from_numpy(flags), dist.ReduceOp.MAX, self.host_group)
+        return bool(flags[0])
 
     def all_reduce(
         self, value: Value, op: Literal["mean", "sum", "max", "min"] = "mean", group: Over = None
@@ -97,11 +113,12 @@ class Runtime:
         )
 
     def all_gather_objects(self, value: Any, group: Over = None) -> list[Any]:
-        """Every rank's Python value, in rank order."""
+        """Every rank's Python value, in rank order. Among all ranks, the devices take no part."""
         axis = self._axis(group)
         values = [value] * axis.size
         if axis.group is not None:
-            dist.all_gather_object(values, value, axis.group)
+            by_host = self.host_group is not None and axis.group is self.mesh.world.group
+            dist.all_gather_object(values, value, self.host_group if by_host else axis.group)
         return values
 
     @contextmanager
@@ -153,11 +170,21 @@ def start_runtime(config: Config | DistributedConfig | None = None) -> Runtime:
     device = devices.claim_device(layout.device, place)
     backend = devices.choose_backend(layout.backend, device)
     owns_world = world_size > 1 and not adopted
+    timeout = timedelta(seconds=layout.timeout_sec)
     if owns_world:
-        _join(place, backend, timedelta(seconds=layout.timeout_sec))
+        _join(place, backend, timeout)
     groups = Groups(layout.timeout_sec)
     mesh = build_mesh(layout, device, groups)
-    return Runtime(rank, place.local_rank, world_size, device, layout, mesh, groups, owns_world)
+    host_group, gloo_failure = None, None
+    if mesh.world.group is not None:
+        try:
+            host_group = groups.keep(hosts.connect(mesh.world.group, timeout))
+        except RunError as error:  # Only `fit` cannot do without it.
+            gloo_failure = str(error)
+            warnings.warn(f"{error} Until then, a trainer cannot save and will not start.", stacklevel=2)
+    return Runtime(
+        rank, place.local_rank, world_size, device, layout, mesh, groups, owns_world, host_group, gloo_failure
+    )
 
 
 def _join(place: Place, backend: str, timeout: timedelta) -> None:
@@ -172,6 +199,11 @@ def _join(place: Place, backend: str, timeout: timedelta) -> None:
     fresh = dist.PrefixStore(f"meshwright/{restart}/{attempt}", store)
     fresh.set(f"here/{place.rank}", "")
     fresh.wait([f"here/{rank}" for rank in range(place.world_size)], patience)
-    dist.init_process_group(
-        backend, store=fresh, rank=place.rank, world_size=place.world_size, timeout=timeout
-    )
+    try:
+        dist.init_process_group(
+            backend, store=fresh, rank=place.rank, world_size=place.world_size, timeout=timeout
+        )
+    except RuntimeError as error:
+        if "gloo" in backend:  # The error keeps its type, by which a launcher knows a lost node.
+            error.add_note(f"Gloo cannot connect rank {place.rank}. {hosts.GLOO_ADVICE}")
+        raise

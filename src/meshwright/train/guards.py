@@ -38,6 +38,8 @@ class Guard:
 
     def __enter__(self) -> Self:
         runtime, in_main_thread = self._runtime, threading.current_thread() is threading.main_thread()
+        if runtime.gloo_failure is not None:
+            raise RunError(f"Saving needs gloo between all ranks. {runtime.gloo_failure}")
         with contextlib.ExitStack() as resources:
             for number in failures.STOP_SIGNALS if in_main_thread else ():
                 previous = signal.signal(number, self._on_signal)
