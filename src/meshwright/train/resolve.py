@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import nn
 
+from meshwright.checkpoint.folders import list_checkpoints
+from meshwright.checkpoint.manifest import Damaged, read_manifest
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint
 from meshwright.config import Config, load_config
 from meshwright.config.architecture import Unsupported, check_keys, known_keys
@@ -26,6 +28,7 @@ from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.models.plain import ModuleProvider
 from meshwright.models.provider import ModelProvider
 from meshwright.train.code import Code, load_code
+from meshwright.train.identity import recorded_implementation
 from meshwright.weights.source import Source, open_source
 
 logger = logging.getLogger(__name__)
@@ -52,6 +55,8 @@ def resolve(
     code = load_code(config, code or Code())
     _refuse_unused(config, code)
     config, source = pin_source(config)
+    if code.model is None:
+        config = _pin_implementation(config, source)
     # A first look with a stand-in vocabulary refuses a bad model or layout before a corpus is tokenized.
     provider = _provider(config, code, source, None, vocab_size=2**20, announce=False)
     provider.check(layout)
@@ -103,7 +108,9 @@ def stored_config(checkpoint: Checkpoint) -> Config:
         raise InputError(f"{checkpoint.folder} was not written by the trainer: it records no job.")
     job_file = checkpoint.folder.absolute().parent.parent / "config.toml"
     code = load_config(job_file).code.model_dump() if job_file.is_file() else {}
-    return validate({**values, "code": code})
+    config = validate({**values, "code": code})
+    implementation = recorded_implementation(checkpoint.run.identity, checkpoint.state)
+    return config.replace(model={"implementation": implementation}) if implementation else config
 
 
 def open_data(
@@ -161,6 +168,28 @@ def pin_source(config: Config) -> tuple[Config, Source | None]:
     return config.replace(model={"source": source.name, "revision": source.revision}), source
 
 
+def _pin_implementation(config: Config, source: Source | None) -> Config:
+    """Keep a run that began in Transformers there, even if the built-in decoder can run its model now."""
+    if config.model.implementation != "auto":
+        return config
+    for _, folder in reversed(list_checkpoints(Path(config.run.dir))):
+        try:
+            manifest = read_manifest(folder)
+        except Damaged:  # The resume reports it.
+            continue
+        recorded = manifest.run.identity
+        # `plan` and `verify` may try another model on a job whose folder holds a run.
+        same_family = recorded.get("model.config.model_type") == _model_keys(config, source).get("model_type")
+        if same_family and recorded_implementation(recorded, manifest.state) == "transformers":
+            return config.replace(model={"implementation": "transformers"})
+        break
+    return config
+
+
+def _model_keys(config: Config, source: Source | None) -> dict[str, Any]:
+    return merge_config(source.config if source else {"model_type": "llama"}, config.model.config)
+
+
 def _tokenizer(config: Config, source: Source | None) -> Tokenizer | None:
     if config.data.tokenizer is not None:
         tokenizer = load_tokenizer(config.data.tokenizer)
@@ -188,7 +217,7 @@ def _provider(
     changes, wanted = config.model.config, config.model.implementation
     if source is None and not changes:
         raise InputError("The job has no model: give model.source, or an architecture in [model.config].")
-    keys: dict[str, Any] = merge_config(source.config if source else {"model_type": "llama"}, changes)
+    keys = _model_keys(config, source)
     if source is None and vocab_size:
         keys.setdefault("vocab_size", vocab_size)
     if wanted != "transformers":

@@ -27,6 +27,7 @@ from meshwright.errors import InputError, RunError
 from meshwright.observe.events import Event, read_events, record_event
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
+from meshwright.train.identity import recorded_identity
 
 logger = logging.getLogger(__name__)
 LOCK_PATIENCE_SEC = 3  # A job that was just killed takes a moment to let go.
@@ -53,7 +54,7 @@ class Saver:
 
     def __init__(self, config: Config, runtime: Runtime, total_steps: int) -> None:
         self._settings, self._runtime, self._total_steps = config.checkpoint, runtime, total_steps
-        self._dir = expanded(config.run.dir).absolute()
+        self._config, self._dir = config, expanded(config.run.dir).absolute()
         keeps_stable = config.schedule.name == "wsd" and config.checkpoint.keep_before_decay
         self._before_decay = config.schedule.decay_start(total_steps) if keeps_stable else None
         self._identity: dict[str, Any] = {}
@@ -182,8 +183,9 @@ class Saver:
                 )
 
     def _resume(self, checkpoint: Checkpoint) -> None:
-        self._identity[_BRANCH] = self._identity[_BRANCH] or checkpoint.run.identity.get(_BRANCH)
-        if changes := _differences(checkpoint.run.identity, self._identity):
+        recorded = recorded_identity(checkpoint, self._identity, self._config, self._runtime.device)
+        self._identity[_BRANCH] = self._identity[_BRANCH] or recorded.get(_BRANCH)
+        if changes := _differences(recorded, self._identity):
             if not self._settings.allow_changes:
                 raise InputError(
                     f"{checkpoint.folder} was trained with other settings:\n{changes}\nRestore them, use "

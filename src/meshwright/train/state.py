@@ -28,31 +28,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def identity(job: Job) -> dict[str, Any]:
-    """Every setting that decides the result. A resume must find them unchanged."""
-    config, resolved = job.config, job.resolved
-    sections = {
-        "train": config.train.model_dump(include={"seed", "global_batch_size", "max_grad_norm", "float8"}),
-        "data": config.data.model_dump(include={"seq_len", "pack", "shuffle"}),
-        "distributed": config.distributed.model_dump(include={"param_dtype", "reduce_dtype"}),
-        "code": config.code.model_dump(include={"model", "task", "data", "optimizer", "schedule"}),
-        "model": {"freeze": config.model.freeze},
-        "optimizer": config.optimizer.model_dump(),
-        "schedule": config.schedule.model_dump(),
-        "lora": config.lora.model_dump() if config.lora else {},
-    }
-    settings = {
-        f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()
-    }
-    return {
-        "train.steps": resolved.total_steps,
-        **settings,
-        **resolved.datasets.identity,
-        **resolved.provider.identity(),
-        "checkpoint.branch_from, the reference model": job.reference_origin,
-    }
-
-
 def capture(job: Job, with_frozen: bool) -> tuple[list[Shard], dict[str, Any]]:
     """A collective call. The shards are the live tensors, not copies."""
     model, runtime = job.model, job.runtime

@@ -24,13 +24,14 @@ from meshwright.train.callbacks import Callback
 from meshwright.train.code import Code
 from meshwright.train.export import check_export, export_run
 from meshwright.train.guards import Guard
+from meshwright.train.identity import identity
 from meshwright.train.job import Job
 from meshwright.train.loop import Loop, Result
 from meshwright.train.own_loop import ConfigLike, as_config
 from meshwright.train.reporting import Reporter, log_opening
 from meshwright.train.resolve import resolve
 from meshwright.train.saving import Saver, Start
-from meshwright.train.state import identity, restore, saves_frozen, whole_weights
+from meshwright.train.state import restore, saves_frozen, whole_weights
 from meshwright.train.task import Task
 
 logger = logging.getLogger(__name__)

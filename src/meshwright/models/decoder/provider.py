@@ -1,7 +1,6 @@
 """The built-in decoder as a `ModelProvider`."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -22,6 +21,14 @@ from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.weights.mappers import Mapper
 from meshwright.weights.source import Source
+
+# The fields of `Architecture` that checkpoints record. A new one needs a default in train/identity.py.
+IDENTITY_FIELDS = (
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads"),
+    *("head_dim", "norm_eps", "init_std", "tied", "pad_id", "rope", "windows"),
+    *("qkv_bias", "output_bias", "mlp_bias", "qk_norm"),
+    *("sparse_layers", "experts", "top_k", "expert_size", "norm_top_k", "aux_loss_coef"),
+)
 
 
 class DecoderProvider(ModelProvider):
@@ -99,8 +106,8 @@ class DecoderProvider(ModelProvider):
         return f"{self.arch.model_type} in the built-in decoder"
 
     def identity(self) -> dict[str, Any]:
-        shape = {**asdict(self.arch), "rope": self.arch.rope.model_dump(exclude_defaults=True)}
-        identity = {f"model {key}": value for key, value in shape.items()}
+        identity = {f"model {name}": getattr(self.arch, name) for name in IDENTITY_FIELDS}
+        identity["model rope"] = self.arch.rope.model_dump(exclude_defaults=True)
         identity["model.source"] = self.source and self.source.identity
         if self.arch.experts:
             identity["model.balancing"] = self._job.model.balancing
