@@ -18,6 +18,10 @@ from torch import Tensor
 
 from meshwright.runtime.mesh import Axis
 
+# torch 2.11 has only the older names, which later releases warn of.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 def _sum(x: Tensor, axis: Axis) -> Tensor:
     out = x.clone(memory_format=torch.contiguous_format)
@@ -27,13 +31,13 @@ def _sum(x: Tensor, axis: Axis) -> Tensor:
 
 def _gather(x: Tensor, axis: Axis) -> Tensor:
     out = x.new_empty(x.shape[0] * axis.size, *x.shape[1:])
-    dist.all_gather_single(out, x.contiguous(), group=axis.group)
+    _all_gather(out, x.contiguous(), group=axis.group)
     return out
 
 
 def _scatter(x: Tensor, axis: Axis) -> Tensor:
     out = x.new_empty(x.shape[0] // axis.size, *x.shape[1:])
-    dist.reduce_scatter_single(out, x.contiguous(), group=axis.group)
+    _reduce_scatter(out, x.contiguous(), group=axis.group)
     return out
 
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard
 
 from meshwright.errors import InputError
 from meshwright.parallel.splits import holds_experts
-from meshwright.runtime.private import accumulate_zeros_for_unused
+from meshwright.runtime.private import reduce_unused_weights
 from meshwright.runtime.session import Runtime
 
 
@@ -44,8 +44,7 @@ def shard_stage(stage: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime)
     for unit in units(stage):
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
-        unit.set_reduce_scatter_unused_params(True)  # Or ranks that use different weights mix them up.
-        accumulate_zeros_for_unused(unit)
+        reduce_unused_weights(unit)
 
 
 def check_shardable(model: nn.Module) -> None:

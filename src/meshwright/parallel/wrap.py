@@ -17,7 +17,7 @@ from meshwright.parallel.precision import compute_in, keep_statistics_exact
 from meshwright.runtime.device import is_accelerator
 from meshwright.runtime.environment import find_place
 from meshwright.runtime.mesh import build_mesh
-from meshwright.runtime.private import map_tensors
+from meshwright.runtime.private import map_tensors, reduce_unused_weights
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.transfer import upload
 
@@ -72,7 +72,7 @@ def wrap_model(
             fully_shard(block, reshard_after_forward=frees, **options)
         fully_shard(model, reshard_after_forward=False, **options)  # Backward starts with the root's weights.
         for unit in units(model):
-            unit.set_reduce_scatter_unused_params(True)  # Or ranks that use different weights mix them up.
+            reduce_unused_weights(unit)
         model.register_forward_hook(_reshard_without_backward)
     else:
         model.to(runtime.device)

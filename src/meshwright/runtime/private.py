@@ -81,7 +81,43 @@ def mark_rows_dynamic(tree: Any) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
-def accumulate_zeros_for_unused(unit: Any) -> None:
+def reduce_unused_weights(unit: Any) -> None:
+    """Have this FSDP unit reduce zeros for a weight that got no gradient.
+
+    By default it leaves that weight out, so ranks that use different weights silently mix them up.
+    """
+    has_setter = hasattr(unit, "set_reduce_scatter_unused_params")  # torch 2.11 has none.
+    if has_setter:
+        unit.set_reduce_scatter_unused_params(True)
+    for group in _fsdp_groups(unit):
+        _accumulate_zeros(group)
+        if not has_setter:
+            _reduce_zeros(group)
+
+
+def _fsdp_groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.11 has at most one.
+
+
+def _reduce_zeros(group: Any) -> None:
+    original = group.post_backward
+
+    def post_backward(*args: Any) -> None:
+        for weight in group.fsdp_params if group.reduce_grads else ():
+            gathered = getattr(weight, "_unsharded_param", None)
+            if gathered is None or not gathered.requires_grad:
+                continue
+            if gathered.grad is None and weight.unsharded_accumulated_grad is None:
+                gathered.grad = torch.zeros_like(gathered)
+        original(*args)
+
+    group.post_backward = post_backward
+
+
+def _accumulate_zeros(group: Any) -> None:
     """While FSDP puts off a reduction it keeps gradients in the reduce dtype, but gives an unused weight
     zeros in the compute dtype, and then refuses the mix. Make it keep zeros for such a weight too."""
 
@@ -99,9 +135,8 @@ def accumulate_zeros_for_unused(unit: Any) -> None:
 
         weight.to_accumulated_grad_if_needed = to_accumulated
 
-    for group in unit._get_fsdp_state()._fsdp_param_groups:
-        for weight in group.fsdp_params:
-            patch(weight, weight.to_accumulated_grad_if_needed)
+    for weight in group.fsdp_params:
+        patch(weight, weight.to_accumulated_grad_if_needed)
 
 
 def set_grad_scale(optimizer: torch.optim.Optimizer, divisor: torch.Tensor) -> None:
