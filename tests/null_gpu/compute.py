@@ -1,7 +1,7 @@
 """Gives the null GPU's tensors their values.
 
-Each operator first runs torch's real CUDA code, whose kernels do nothing. Its CPU kernel then runs on the same
-memory. Collectives need no help, since the library moves their data.
+Each operator first runs torch's real CUDA code, whose kernels do nothing. Its CPU kernel then runs on the
+same memory. Collectives need no help, since the library moves their data.
 """
 
 import contextlib

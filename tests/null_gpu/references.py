@@ -40,9 +40,7 @@ def _causal_bias(queries, keys, reach=-1):
 
 @_stands_for("_varlen_attn", "_varlen_attn_backward")
 def _variable_length(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, window_size, grad_out=None, **rest):
-    assert cu_seq_q.diff().max() <= max_q and cu_seq_k.diff().max() <= max_k, (
-        "A span is longer than declared."
-    )
+    assert cu_seq_q.diff().max() <= max_q and cu_seq_k.diff().max() <= max_k, "A span is too long."
     assert (cu_seq_q[-1], cu_seq_k[-1]) == (len(query), len(key)), "Some rows would stay unwritten."
     assert window_size[1] == 0, "Only causal attention is written out."
     spans = []

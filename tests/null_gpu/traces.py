@@ -65,7 +65,7 @@ def kernel_names(entries):
 
 
 def collectives(entries):
-    """The trace's collectives, with `flops_beside` filled in. A product of unknown size counts as infinite."""
+    """The trace's collectives, with `flops_beside`. A product of unknown size counts as infinite."""
     found, running, after_stream, after_event = [], [], defaultdict(list), {}
     for kind, what in entries:
         awaited = []

@@ -29,7 +29,7 @@ struct ncclComm {
   string name;
   int rank, size;
   int roll;                       // A file in which each living rank holds a lock on its own byte.
-  std::map<string, long> counts;  // Of the messages so far, by sender and receiver.
+  std::map<string, long> counts;  // Of the messages so far, for each peer and direction.
   std::atomic<bool> has_lost_peer{false};
 };
 
@@ -48,16 +48,16 @@ size_t width(ncclDataType_t type) {
   }
 }
 
-string next_message(ncclComm* comm, int from, int to) {
+string next_message(ncclComm* comm, const string& direction, int from, int to) {
   string link = comm->name + "." + std::to_string(from) + "." + std::to_string(to);
-  return mail(link + "." + std::to_string(comm->counts[link]++));
+  return mail(link + "." + std::to_string(comm->counts[direction + link]++));
 }
 
 bool moves_data() { return null::computes() && !null::stall(); }
 
 void send(ncclComm* comm, int to, const void* data, size_t bytes) {
   if (!moves_data()) return;
-  string path = next_message(comm, comm->rank, to);
+  string path = next_message(comm, "sent", comm->rank, to);
   std::ofstream(path + ".new", std::ios::binary).write(static_cast<const char*>(data), bytes);
   rename((path + ".new").c_str(), path.c_str());
 }
@@ -72,7 +72,7 @@ bool is_dead(ncclComm* comm, int rank) {
 void receive(ncclComm* comm, const std::vector<int>& senders, size_t bytes, void* stream, Arrival arrive) {
   if (!moves_data()) return;
   std::vector<string> paths;
-  for (int from : senders) paths.push_back(next_message(comm, from, comm->rank));
+  for (int from : senders) paths.push_back(next_message(comm, "received", from, comm->rank));
   null::enqueue(stream, [=] {
     for (size_t i = 0; i < paths.size(); i++) {
       bool is_gone = is_dead(comm, senders[i]);  // Asked first: a rank may send and then exit.
