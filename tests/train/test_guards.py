@@ -115,6 +115,21 @@ def test_a_hang_ends_with_the_stuck_rank_its_step_its_phase_and_its_stack(tmp_pa
         launch(hang_on_last_rank, nproc, tmp_path)
 
 
+def hang_while_the_others_wait_elsewhere(folder):
+    with guarded(folder, timeout=3) as (guard, runtime):
+        guard.phase(8, "forward and backward")
+        if runtime.rank == 1:
+            dawdle()
+        # As under NCCL, the collective returns at once, and the host stands still in a line of its own.
+        torch.distributed.all_reduce(torch.ones(1), group=runtime.mesh.world.group, async_op=True)
+        time.sleep(600)
+
+
+def test_a_rank_with_an_unfinished_collective_is_not_blamed_wherever_it_waits(tmp_path):
+    with pytest.raises(RunError, match=r"(?s)Rank 1 on \S+ is stuck at step 8.*in dawdle"):
+        launch(hang_while_the_others_wait_elsewhere, 2, tmp_path)
+
+
 def work_for_long(folder):
     with guarded(folder, timeout=1):
         end = time.monotonic() + 2

@@ -15,7 +15,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from meshwright.train.failures import STOP_SIGNALS, Failure
+from meshwright.train.failures import STOP_SIGNALS, Failure, aborted_by_nccl
 
 _PRELOAD = [
     *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"),
@@ -41,6 +41,9 @@ class Rank:
             return None
         if told := Failure.told(self.error_file):
             return told
+        # The rank's watchdog ends it before NCCL does, unless another thread holds the GIL.
+        if status == -signal.SIGABRT and (aborted := aborted_by_nccl(self.error_file, self.number)):
+            return aborted
         how = f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
         if status == -signal.SIGKILL:
             how += ". If nobody sent that, the host ran out of memory: try a lower train.micro_batch_size"

@@ -65,6 +65,8 @@ class Groups:
         self._timeout = timedelta(seconds=timeout_sec)
         self._made: dict[tuple[int, ...], dist.ProcessGroup] = {}
         self._kept: list[dist.ProcessGroup] = []
+        self.broken = False
+        """Whether this rank has failed in a run, after which the others may never join its collectives."""
 
     def mine(self, partition: list[list[int]]) -> dist.ProcessGroup | None:
         """Every rank passes the same lists of ranks, and gets the group of the list that it is in."""

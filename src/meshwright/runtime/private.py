@@ -150,3 +150,36 @@ def init_fake_process_group(rank: int, world_size: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+
+def process_groups() -> list[torch.distributed.ProcessGroup]:
+    """Every group that this process is in, whoever made it."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def nccl_backend(group: torch.distributed.ProcessGroup) -> Any:
+    """The group's `ProcessGroupNCCL`, or None."""
+    cuda = torch.device("cuda")
+    backend = group._get_backend(cuda) if cuda in group._device_types else None
+    return backend if type(backend).__name__ == "ProcessGroupNCCL" else None
+
+
+def collectives_queued(group: torch.distributed.ProcessGroup) -> int:
+    """Backends other than NCCL and gloo raise a `RuntimeError`."""
+    return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+
+
+def flight_status(backend: str) -> bytes:
+    """The counters of the flight recorder of `nccl` or `gloo`, as JSON. This makes no call to the device."""
+    name = "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json"
+    return getattr(torch._C._distributed_c10d, name)(includeCollectives=False)
+
+
+def nccl_flight_record() -> bytes:
+    """The whole record, in the format that `torchfrtrace` reads."""
+    return torch._C._distributed_c10d._dump_nccl_trace()  # type: ignore[attr-defined]
+
+
+def abort_process_groups() -> None:
+    """Destroy all groups without waiting for their collectives or for the other ranks."""
+    torch.distributed.distributed_c10d._abort_process_group()

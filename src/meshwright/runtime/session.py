@@ -16,10 +16,10 @@ import torch.distributed as dist
 from meshwright.config import Config, DistributedConfig
 from meshwright.errors import InputError, RunError
 from meshwright.runtime import device as devices
-from meshwright.runtime import hosts
+from meshwright.runtime import hosts, recorder
 from meshwright.runtime.environment import Place, find_place
 from meshwright.runtime.mesh import Axis, Groups, Mesh, build_mesh
-from meshwright.runtime.private import forget_meshes
+from meshwright.runtime.private import abort_process_groups, forget_meshes
 
 Value = TypeVar("Value", int, float, list, tuple, torch.Tensor)
 Over = Axis | str | dist.ProcessGroup | None
@@ -137,11 +137,15 @@ class Runtime:
 
     def close(self) -> None:
         """Release the groups that this runtime made. An adopted default group stays."""
-        if dist.is_initialized():
+        if not dist.is_initialized():
+            return
+        if self.owns_world and self.groups.broken and recorder.uses_nccl():
+            abort_process_groups()  # An orderly end waits for unfinished collectives, until NCCL aborts.
+        else:
             self.groups.destroy()
-            forget_meshes()
             if self.owns_world:
                 dist.destroy_process_group()
+        forget_meshes()
 
     def __enter__(self) -> Self:
         return self
@@ -197,6 +201,7 @@ def _join(place: Place, backend: str, timeout: timedelta) -> None:
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     attempt = store.add(f"meshwright/{restart}/joins/{place.rank}", 1)
     fresh = dist.PrefixStore(f"meshwright/{restart}/{attempt}", store)
+    store.delete_key(recorder.DUMP_SIGNAL)  # Or the failure before a restart would abort these ranks too.
     fresh.set(f"here/{place.rank}", "")
     fresh.wait([f"here/{rank}" for rank in range(place.world_size)], patience)
     try:

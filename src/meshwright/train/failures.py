@@ -22,7 +22,10 @@ NO_PROGRESS = "No progress"
 """How the report of a hang begins."""
 _OUT_OF_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator: (can't allocate|not enough) memory")
 _TIMEOUT = re.compile(r"(?is)(gloo|nccl|collective).*(timed out|timeout)|timed out waiting \d+ms")
-_LOST_PEER = re.compile(r"(?is)gloo.*(connection|read error|write error|broken pipe|socket)|ncclRemoteError")
+_LOST_PEER = re.compile(
+    r"(?is)gloo.*(connection|read error|write error|broken pipe|socket)"
+    r"|ncclRemoteError|NCCL.*remote process exited|ncclSystemError.*(connect|socket)"
+)
 
 
 class PeerLost(RunError):
@@ -79,6 +82,36 @@ class Failure:
             return cls(**json.loads(error_file.read_text())["message"]["extraInfo"]["meshwright"])
         except (OSError, ValueError, KeyError):
             return None
+
+
+def name_flight_record(path: Path) -> None:
+    """Tell the launcher where NCCL writes this rank's record before it aborts the process."""
+    with contextlib.suppress(KeyError, OSError):
+        note = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).with_suffix(".nccl")
+        note.write_text(json.dumps([str(path.absolute()), _written_at(path)]))
+
+
+def aborted_by_nccl(error_file: Path, rank: int) -> Failure | None:
+    """The failure of a rank that died of SIGABRT, if NCCL wrote its record first.
+
+    NCCL does so after a collective has failed or timed out. It does not after a fault of the rank's own
+    device, such as a device-side assert, although that ends in SIGABRT from the same thread.
+    """
+    try:
+        path, before = json.loads(error_file.with_suffix(".nccl").read_text())
+    except (OSError, ValueError):
+        return None
+    if _written_at(Path(path)) == before:
+        return None
+    message = f"NCCL aborted rank {rank} after a collective failed or timed out. Its flight record is {path}."
+    return Failure("peer", message, time.time(), may_be_node=True)
+
+
+def _written_at(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None
 
 
 def after_peer(report: str) -> PeerLost:

@@ -11,12 +11,14 @@ import threading
 import time
 import traceback
 import uuid
+from pathlib import Path
 from typing import Self
 
 from meshwright.config import Config
 from meshwright.config.paths import expanded
 from meshwright.config.slurm import slurm_seconds
 from meshwright.errors import InputError, RunError
+from meshwright.runtime import recorder
 from meshwright.runtime.session import Runtime
 from meshwright.train import failures
 from meshwright.train.watchdog import SETUP, Watchdog, remove_boards
@@ -48,7 +50,13 @@ class Guard:
                 resources.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
             token = runtime.all_gather_objects(uuid.uuid4().hex[:8])[0]
             board = expanded(self._config.run.dir).absolute() / "logs" / f".watch-{token}"
-            self._watchdog = Watchdog(board, runtime.rank, runtime.world_size, runtime.layout.timeout_sec)
+            dumps = None
+            if recorder.uses_nccl() and recorder.is_recording():
+                dumps = resources.enter_context(recorder.dumping_to(board.with_name(f"nccl-{token}-rank-")))
+                failures.name_flight_record(Path(f"{dumps}{runtime.rank}"))
+            self._watchdog = Watchdog(
+                board, runtime.rank, runtime.world_size, runtime.layout.timeout_sec, dumps
+            )
             self._watchdog.start()
             resources.callback(self._watchdog.stop)
             if in_main_thread:
@@ -64,6 +72,7 @@ class Guard:
         with self._resources:
             if isinstance(error, Exception) and not isinstance(error, InputError):
                 report = self._explain(error)
+                self._runtime.groups.broken = True
         if report is None or not self._runtime.is_distributed:  # Or the other ranks still need it.
             shutil.rmtree(self._watchdog.board, ignore_errors=True)
         if report is not None and report is not error:
@@ -108,7 +117,7 @@ class Guard:
     def _explain(self, error: Exception) -> Exception:
         """The error that the user should see. Each rank's own traceback goes to its log."""
         watchdog, who = self._watchdog, f"Rank {self._runtime.rank}"
-        where = "in set-up" if watchdog.phase == SETUP else f"at step {watchdog.step}, in {watchdog.phase}"
+        where = watchdog.where()
         watchdog.record(f"{who} failed {where}:\n{''.join(traceback.format_exception(error))}")
         if failures.is_out_of_memory(error):
             detail = str(error).partition("\n")[0][:300]
@@ -117,9 +126,7 @@ class Guard:
         elif failures.is_timeout(error):
             error = failures.Hang(watchdog.describe_hang())
         elif failures.is_lost_peer(error):
-            lost = f"{who} lost contact with another rank {where}: that rank has died or was killed."
-            first = watchdog.first_failure()
-            return failures.after_peer(first) if first else failures.PeerLost(lost)
+            return watchdog.lost_peer()
         elif not isinstance(error, RunError):
             error.add_note(f"{who} was {where}.")
         summary = f"{who} failed {where}: {type(error).__name__}: {error}"

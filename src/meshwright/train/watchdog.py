@@ -7,6 +7,7 @@ when a process group is stuck, and when the rank that serves the store is the on
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -17,13 +18,16 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import NoReturn
 
 import psutil
 
-from meshwright.train.failures import NO_PROGRESS, Failure, Hang, after_peer
+from meshwright.runtime import recorder
+from meshwright.train.failures import NO_PROGRESS, Failure, Hang, PeerLost, after_peer
 
 SETUP = "setup"
 _PATIENCE_SEC = 10  # How long a rank may take to stop by itself after another has failed.
+_OWN_ERROR_SEC = 2  # A fault of this rank's device breaks NCCL too. The step raises it within this time.
 _WAITS = ("torch/distributed/", "meshwright/runtime/session.py", "meshwright/train/saving.py")
 
 
@@ -34,19 +38,45 @@ class Status:
     step: int
     phase: str
     phases_done: int
+    collectives: int
+    """How many the rank has queued."""
     stack: str
     waiting: bool
-    """Whether the stack ends in a wait for other ranks."""
+    """Whether the rank has a collective that is not finished, or its stack ends in a wait for other ranks."""
+    on_device: bool
+    """Whether that collective is NCCL's."""
     time: float
 
 
-class Watchdog:
-    """Ends the process once the thread that made it has stood still for `timeout` seconds."""
+class Clock:
+    """Measures the time in which this process could run, which leaves out a suspension of the whole job."""
 
-    def __init__(self, board: Path, rank: int, world_size: int, timeout: float) -> None:
+    def __init__(self, longest_gap: float) -> None:
+        self._longest_gap = longest_gap
+        self._wall, self._cpu = time.monotonic(), time.process_time()
+
+    def lap(self) -> float:
+        """The seconds since the last call."""
+        wall, cpu = time.monotonic(), time.process_time()
+        passed, worked = wall - self._wall, cpu - self._cpu
+        self._wall, self._cpu = wall, cpu
+        # A thread that holds the GIL delays the caller too, but the process works meanwhile.
+        return passed if passed - worked <= self._longest_gap else worked
+
+
+class Watchdog:
+    """Ends the process once the thread that made it has stood still for `timeout` seconds, or NCCL fails.
+
+    Each rank writes NCCL's flight record to `dumps` and its number, if that is given.
+    """
+
+    def __init__(
+        self, board: Path, rank: int, world_size: int, timeout: float, dumps: str | None = None
+    ) -> None:
         self.board, self._rank, self._world_size, self._timeout = board, rank, world_size, timeout
         self.step, self.phase, self._phases_done = 0, SETUP, 0
         self._tick = min(max(timeout / 20, 0.05), 1)
+        self._dumps, self._dumped = dumps, False
         self._watched = threading.get_ident()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -85,43 +115,71 @@ class Watchdog:
 
     def describe_hang(self) -> str:
         posted = [self._read(rank) for rank in range(self._world_size)]
-        known = [status for status in posted if status is not None] or [self._status()]
-        silent = [status for status in known if time.time() - status.time > self._timeout / 2]
-        suspects = silent or [status for status in known if not status.waiting] or known
-        stuck = min(suspects, key=lambda status: status.phases_done)
         head = f"{NO_PROGRESS} for distributed.timeout_sec={self._timeout:g}."
-        where = f"at step {stuck.step}, in {stuck.phase}"
-        if silent:
-            return f"{head} Rank {stuck.rank} on {stuck.host} does not answer; it was last seen {where}."
-        if None in posted and len(known) > 1 and stuck.waiting:
-            return f"{head} Rank {posted.index(None)} does not answer; the others wait {where}."
-        return f"{head} Rank {stuck.rank} on {stuck.host} is stuck {where}:\n{stuck.stack}"
+        report = f"{head} {_blame(posted, self._status(), time.time() - self._timeout / 2)}"
+        if self._dumps is None:
+            return report
+        folder, prefix = os.path.split(self._dumps)
+        command = shlex.join(["torchfrtrace", folder or ".", "--prefix", prefix])
+        return f"{report}\nNCCL's flight recorder has each rank's last collectives: {command}"
+
+    def lost_peer(self) -> PeerLost:
+        """This rank's error once a connection to another has broken."""
+        if first := self.first_failure():
+            return after_peer(first)
+        lost = f"Rank {self._rank} lost contact with another rank {self.where()}"
+        return PeerLost(f"{lost}: that rank has died or was killed.")
+
+    def where(self) -> str:
+        return "in set-up" if self.phase == SETUP else f"at step {self.step}, in {self.phase}"
 
     def _watch(self) -> None:
-        # Counting ticks, not seconds, leaves out time in which the whole job was suspended.
-        place, still, since_failure, posted_at = None, 0.0, 0.0, -float("inf")
+        clock = Clock(longest_gap=max(5 * self._tick, min(self._timeout / 4, 30)))
+        place, still, since_failure, since_error, posted_at = None, 0.0, 0.0, 0.0, -float("inf")
         while True:
             if time.monotonic() - posted_at >= min(self._timeout / 20, 10):
-                self._post()
+                self._post(is_still=still > 0)
                 posted_at = time.monotonic()
             if self._stopped.wait(self._tick):
                 return
-            now = self._place()
-            still, place = still + self._tick if now == place else 0, now
-            # Just ahead of the groups' own timeout, at which NCCL aborts the process without a word.
-            # Set-up may wait for hours on the workers that tokenize.
-            if still >= self._timeout - 3 * self._tick and self.phase != SETUP:
-                self._end(Failure.of(Hang(self.describe_hang()), self._rank))
+            now, passed, error = self._place(), clock.lap(), recorder.nccl_error()
+            still, place = still + passed if now == place else 0, now
+            # Just ahead of the groups' own timeout. Set-up may wait for hours on the workers that tokenize.
+            is_stuck = still >= self._timeout - 3 * self._tick and self.phase != SETUP
+            # NCCL counts from when a collective was queued, which can be long before the host stood still.
+            if is_stuck or error == "timeout":
+                self._end_hang()
+            if error == "connection":
+                if since_error >= _OWN_ERROR_SEC:
+                    # Not posted, since a post tells the others that this rank's failure is the cause.
+                    self._end(Failure.of(self.lost_peer(), self._rank), announce=True)
+                since_error += passed
             if (failure := self.first_failure()) is not None:
-                since_failure += self._tick
+                if failure.startswith(NO_PROGRESS):
+                    self._dump()
+                since_failure += passed
                 if since_failure >= _PATIENCE_SEC:
-                    self._end(Failure.of(after_peer(failure), self._rank))
+                    self._end(Failure.of(after_peer(failure), self._rank), announce=False)
 
-    def _end(self, failure: Failure) -> None:
+    def _end_hang(self) -> NoReturn:
+        # Once a rank has reported the hang and ended, later reports would blame it for its silence.
+        first = self.first_failure() or ""
+        report = first if first.startswith(NO_PROGRESS) else self.describe_hang()
+        failure, is_first = Failure.of(Hang(report), self._rank), self.claim(report)
+        if self._dumps is not None:
+            self._dump()
+            time.sleep(2 * self._tick)  # The others write theirs when they see the claim.
+        self._end(failure, announce=is_first)
+
+    def _dump(self) -> None:
+        if self._dumps is not None and not self._dumped:
+            self._dumped = True
+            recorder.dump(Path(f"{self._dumps}{self._rank}"))
+
+    def _end(self, failure: Failure, *, announce: bool) -> NoReturn:
         """The watched thread cannot be interrupted, so the process ends here."""
         self.record(f"{failure.message}\nThis rank was at:\n{self._status().stack}\n")
-        first = self.claim(failure.message)
-        if not failure.tell_launcher() and first:
+        if not failure.tell_launcher() and announce:
             print(failure.message, file=sys.stderr, flush=True)
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
@@ -135,17 +193,20 @@ class Watchdog:
         frame = self._frame()
         return (self._phases_done, id(frame.f_code), frame.f_lasti) if frame else ()
 
-    def _status(self) -> Status:
+    def _status(self, is_still: bool = True) -> Status:
         frames = traceback.extract_stack(self._frame(), limit=12)
-        waiting = any(path in frame.filename for frame in frames[-3:] for path in _WAITS)
+        # torch reads the recorder's counters without a lock, so they are left alone while the rank moves.
+        on_device = is_still and recorder.has_unfinished("nccl")
+        unfinished = on_device or (is_still and recorder.has_unfinished("gloo"))
+        waiting = unfinished or any(path in frame.filename for frame in frames[-3:] for path in _WAITS)
         stack = "".join(traceback.format_list(frames)).rstrip()
-        where = (self.step, self.phase, self._phases_done)
-        return Status(self._rank, socket.gethostname(), *where, stack, waiting, time.time())
+        where = (self.step, self.phase, self._phases_done, recorder.count_queued())
+        return Status(self._rank, socket.gethostname(), *where, stack, waiting, on_device, time.time())
 
-    def _post(self) -> None:
+    def _post(self, is_still: bool) -> None:
         with contextlib.suppress(OSError):  # A full disk is reported by whoever needs it.
             self.board.mkdir(parents=True, exist_ok=True)
-            (draft := self.board / f"{self._rank}.new").write_text(json.dumps(vars(self._status())))
+            (draft := self.board / f"{self._rank}.new").write_text(json.dumps(vars(self._status(is_still))))
             draft.replace(self.board / f"{self._rank}.json")
 
     def _read(self, rank: int) -> Status | None:
@@ -153,6 +214,37 @@ class Watchdog:
             return Status(**json.loads((self.board / f"{rank}.json").read_text()))
         except (OSError, ValueError):
             return None
+
+
+def _blame(posted: list[Status | None], own: Status, silent_since: float) -> str:
+    """Name the rank that the others wait for: one that is silent, waits for nobody, or is furthest behind."""
+
+    def furthest_behind(statuses: list[Status]) -> Status:
+        return min(statuses, key=lambda status: (status.phases_done, status.collectives))
+
+    def where(status: Status) -> str:
+        return f"at step {status.step}, in {status.phase}"
+
+    known = [status for status in posted if status is not None] or [own]
+    silent = [status for status in known if status.time < silent_since]
+    idle = [status for status in known if not status.waiting and status.time >= silent_since]
+    stuck = furthest_behind(silent or idle or known)
+    who = f"Rank {stuck.rank} on {stuck.host}"
+    if silent:
+        report = f"{who} does not answer; it was last seen {where(stuck)}."
+        if idle:  # A healthy rank is silent too if it waits for its device with the GIL held.
+            other = furthest_behind(idle)
+            report += f" Rank {other.rank} on {other.host} waits for no other, {where(other)}:\n{other.stack}"
+        return report
+    if None in posted and len(known) > 1 and stuck.waiting:
+        return f"Rank {posted.index(None)} does not answer; the others wait {where(stuck)}."
+    if all(status.on_device for status in known) and len({status.collectives for status in known}) == 1:
+        return (
+            f"Every rank has queued {stuck.collectives} collectives and waits for its device, so a device or "
+            f"a link has stopped, or the ranks' collectives do not match. {who} waits {where(stuck)}:\n"
+            f"{stuck.stack}"
+        )
+    return f"{who} is stuck {where(stuck)}:\n{stuck.stack}"
 
 
 def remove_boards(logs: Path, but: Path) -> None:
