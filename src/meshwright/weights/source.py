@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
+from meshwright.weights.hub_lock import taking_turns
 from meshwright.weights.index import INDEX, SINGLE, indexed_files, read_json
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ logger = logging.getLogger(__name__)
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _SAMPLES, _SAMPLE_BYTES = 1024, 32 * 2**10
+_DOWNLOADS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,32 @@ class Source:
             return False
 
     def fetch(self) -> list[Path]:
-        """The files of weights, downloaded if need be."""
+        """The files of weights, downloaded if need be. Of the ranks that share a cache, one downloads."""
+        if self.revision is None or self._is_cached():
+            return self._weight_files()
+        with taking_turns(self.name):
+            return self._weight_files()
+
+    def _is_cached(self) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        def cached(name: str) -> Path | None:
+            found = try_to_load_from_cache(self.name, name, revision=self.revision)
+            return Path(found) if isinstance(found, str) else None
+
+        if cached(SINGLE):
+            return True
+        return (index := cached(INDEX)) is not None and all(map(cached, indexed_files(index)))
+
+    def _weight_files(self) -> list[Path]:
         first = self.file(SINGLE, INDEX)
         if first is None:
             raise InputError(f"model.source={self.name!r} has no {SINGLE}{self._why_no_weights()}")
         if first.name == SINGLE:
             return [first]
-        paths = {name: self.file(name) for name in indexed_files(first)}
+        names = indexed_files(first)
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, "download") as pool:
+            paths = dict(zip(names, pool.map(self.file, names), strict=True))
         if missing := [name for name, path in paths.items() if path is None]:
             raise InputError(f"model.source={self.name!r} lacks {', '.join(missing)}, named in its index.")
         return list(filter(None, paths.values()))
