@@ -41,7 +41,7 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 ReturnToService=2
 KillWait=120
 MessageTimeout=60
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4096
 PartitionName=main Nodes={host} Default=YES State=UP
 """
 

@@ -1,6 +1,7 @@
 """`meshwright submit`, against stand-ins. `python -m tests.chaos.slurm` uses the real commands."""
 
 import os
+import re
 import shlex
 import subprocess
 
@@ -47,6 +48,26 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(cluster):
     assert status == 0 and all([option] in directives for option in [*wanted, "--exclusive"])
     assert "--cpus-per-task=8" in script.split("srun")[1] and "--nproc=4" in script
     assert sorted(path.name for path in cluster.iterdir()) == ["bin", "job.toml"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "asked"),
+    [
+        ([], ["--cpus-per-task=32", "--mem=256G"]),
+        (["slurm.gpus_per_node=0", "slurm.ranks_per_node=2"], ["--cpus-per-task=8", "--mem=16G"]),
+        (["slurm.cpus_per_node=6", "slurm.options=['--mem=9G']"], ["--cpus-per-task=6", "--mem=9G"]),
+        (
+            ["slurm.options=['--cpus-per-gpu=2', '--mem-per-gpu=9G']"],
+            ["--cpus-per-gpu=2", "--mem-per-gpu=9G"],
+        ),
+        (["slurm.options=['--exclusive']"], ["--mem=0"]),
+    ],
+)
+def test_the_script_asks_for_cores_and_memory_unless_the_options_do(cluster, settings, asked):
+    script = run_command("submit", "job.toml", "--dry-run", *settings)[1]
+    assert re.findall(r"#SBATCH (--(?:cpus|mem)\S+)", script) == asked
+    for_each_task = [option for option in asked if option.startswith("--cpus-per-task")]
+    assert re.findall(r"--cpus\S+", script.split("srun")[1]) == for_each_task
 
 
 @pytest.mark.parametrize(
@@ -105,7 +126,11 @@ def test_a_job_that_cannot_work_is_not_submitted(cluster, setting, message):
 def test_a_refusal_by_sbatch_is_passed_on(cluster):
     (cluster / "bin/sbatch").write_text("#!/bin/sh\necho invalid partition >&2\nexit 1\n")
     status, output = run_command("submit", "job.toml")
-    assert status == 1 and "invalid partition" in output
+    assert status == 1 and "invalid partition" in output and "slurm.options" not in output
+    (cluster / "bin/sbatch").write_text(
+        "#!/bin/sh\necho Memory specification can not be satisfied >&2\nexit 1\n"
+    )
+    assert "add --mem=SIZE to slurm.options" in run_command("submit", "job.toml")[1]
 
 
 def test_durations_are_read_as_slurm_reads_them():

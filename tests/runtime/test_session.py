@@ -106,6 +106,26 @@ def test_a_device_or_backend_that_is_not_here_is_refused():
         start_runtime(DistributedConfig(device="cpu", backend="glue"))
 
 
+@pytest.mark.parametrize(
+    ("launcher", "env", "threads"),
+    [
+        ("torchrun", {"SLURM_CPUS_PER_TASK": "16"}, 4),
+        ("torchrun", {"OMP_NUM_THREADS": "3"}, 3),
+        ("slurm", {"SLURM_CPUS_PER_TASK": "16"}, 16),
+    ],
+)
+def test_ranks_on_gpus_share_the_cores(monkeypatch, launcher, env, threads):
+    chosen = []
+    monkeypatch.setattr(os, "environ", env)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(device, "device_type", lambda _: "cuda")
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    claimed = device.claim_device("cuda", environment.Place(2, 2, 4, 4, launcher=launcher))
+    assert (claimed, chosen) == (torch.device("cuda", 2), [threads])
+
+
 def test_srun_tasks_are_ranks_and_a_batch_script_is_not():
     batch = {
         "SLURM_PROCID": "5",

@@ -44,7 +44,7 @@ class SlurmConfig(Section):
     ranks_per_node: Positive | None = None
     """Ranks on each node. Default: one for each GPU, or one without GPUs."""
     cpus_per_node: Positive | None = None
-    """Cores that a node's ranks share. Default: the cluster's own."""
+    """Cores that a node's ranks share. Default: 8 for each GPU, or 4 for each rank without GPUs."""
     time: str | None = None
     """The limit of each turn in the queue: minutes, `"HH:MM:SS"` or `"D-HH:MM:SS"`."""
     margin_sec: Annotated[Positive, Field(le=65535)] = 180
@@ -54,7 +54,7 @@ class SlurmConfig(Section):
     setup: tuple[str, ...] = ()
     """Shell lines that run before training, such as `module load cuda`. They are not quoted."""
     options: tuple[Line, ...] = ()
-    """More sbatch options, each as `--name` or `--name=value`."""
+    """More sbatch options, each as `--name` or `--name=value`. `--mem` replaces the default."""
 
     @field_validator("time", mode="before")
     @classmethod

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -10,11 +11,16 @@ from pathlib import Path
 
 from meshwright.config import Config, dump_config
 from meshwright.config.paths import expanded
+from meshwright.config.slurm import SlurmConfig
 from meshwright.errors import InputError, RunError
 
 # The script asks for a requeue only if rank 0 has left this file, which it does after the last barrier.
 # srun's own status will not do: it is 75 as soon as one task's is, whatever became of the others.
 _SAVED = "{job}-{restart}.saved"
+# Many clusters give a job one core and a few GB unless it asks. A rank on a GPU needs cores for its loader
+# and NCCL's threads, and room for a snapshot of its state.
+_CORES_PER_GPU, _GIB_PER_GPU = 8, 64
+_CORES_PER_CPU_RANK, _GIB_PER_CORE = 4, 2
 _SCRIPT = """\
 #!/bin/bash
 {directives}
@@ -61,6 +67,7 @@ def plan_submission(config: Config, max_restarts: int = 0) -> Submission:
         if "\\" in str(path) or not str(path).isprintable():
             raise InputError(f"Slurm cannot use {str(path)!r}: it has a backslash or a control character.")
     frozen_path = folder / f"job-{hashlib.sha256(frozen.encode()).hexdigest()[:12]}.toml"
+    cores, memory = _cores_and_memory(slurm, nproc)
     options = {
         "job-name": folder.parent.name,
         "account": slurm.account,
@@ -69,7 +76,8 @@ def plan_submission(config: Config, max_restarts: int = 0) -> Submission:
         "nodes": slurm.nodes,
         "ntasks-per-node": 1,
         "gpus-per-node": slurm.gpus_per_node or None,
-        "cpus-per-task": slurm.cpus_per_node,
+        "cpus-per-task": cores,
+        "mem": memory,
         "time": slurm.time,
         "signal": f"USR1@{slurm.margin_sec}",
         "chdir": Path.cwd(),
@@ -80,7 +88,7 @@ def plan_submission(config: Config, max_restarts: int = 0) -> Submission:
     directives += ["--requeue" if slurm.max_requeues else "--no-requeue", *slurm.options]
     # --kill-on-bad-exit would take the first task's 75 for a failure and kill the tasks that still save.
     command = ["srun", "--kill-on-bad-exit=0", "--wait=120"]
-    command += [f"--cpus-per-task={slurm.cpus_per_node}"] if slurm.cpus_per_node else []
+    command += [f"--cpus-per-task={cores}"] if cores else []
     command += [sys.executable, "-m", "meshwright", "train", str(frozen_path), f"--nproc={nproc}"]
     command += [f"--max-restarts={max_restarts}"] if max_restarts else []
     script = _SCRIPT.format(
@@ -110,7 +118,10 @@ def submit(submission: Submission) -> str:
     except OSError as error:
         raise RunError(f"Cannot run sbatch ({error.strerror}). The script is {script_path}.") from None
     if done.returncode:
-        raise RunError(f"sbatch refused {script_path}:\n{done.stderr.strip()}")
+        hint = ""
+        if re.search(r"(?i)cpu|memory|node configuration", done.stderr):
+            hint = "\nTo ask for less, set slurm.cpus_per_node, or add --mem=SIZE to slurm.options."
+        raise RunError(f"sbatch refused {script_path}:\n{done.stderr.strip()}{hint}")
     sys.stderr.write(done.stderr)
     return done.stdout.strip().partition(";")[0]
 
@@ -120,6 +131,18 @@ def note_preemption(config: Config) -> None:
     job, restart = os.environ.get("SLURM_JOB_ID", ""), os.environ.get("SLURM_RESTART_COUNT", "0")
     if job.isdecimal() and restart.isdecimal() and _folder(config).is_dir():
         (_folder(config) / _SAVED.format(job=job, restart=restart)).touch()
+
+
+def _cores_and_memory(slurm: SlurmConfig, nproc: int) -> tuple[int | None, str | None]:
+    """What to ask for on each node, or None where `slurm.options` decide."""
+    given = {option.partition("=")[0] for option in slurm.options}
+    whole_node, gpus = "--exclusive" in slurm.options, slurm.gpus_per_node
+    cores = slurm.cpus_per_node or (_CORES_PER_GPU * gpus if gpus else _CORES_PER_CPU_RANK * nproc)
+    # A whole node comes with all its cores, but with all its memory only for --mem=0.
+    memory = "0" if whole_node else f"{_GIB_PER_GPU * gpus if gpus else _GIB_PER_CORE * cores}G"
+    has_cores = whole_node or bool(given & {"--cpus-per-task", "--cpus-per-gpu"})
+    has_memory = bool(given & {"--mem", "--mem-per-cpu", "--mem-per-gpu"})
+    return slurm.cpus_per_node if has_cores else cores, None if has_memory else memory
 
 
 def _folder(config: Config) -> Path:

@@ -31,6 +31,7 @@ def device_count(kind: str) -> int | None:
 def claim_device(wanted: str, place: Place) -> torch.device:
     """Choose this rank's device and make it the current one."""
     kind = device_type(wanted)
+    _share_cores(place)
     if (count := device_count(kind)) is None:
         _tune_host(place)
         return torch.device("cpu")
@@ -45,15 +46,26 @@ def claim_device(wanted: str, place: Place) -> torch.device:
     return torch.device(kind, index)
 
 
+def _count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _share_cores(place: Place) -> None:
+    """Each rank would otherwise start a thread for every core, and crowd out those that feed the devices."""
+    if place.local_world_size == 1:
+        return
+    share = max(_count_cores() // place.local_world_size, 1)
+    if place.launcher == "slurm" and (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+        share = min(int(granted), _count_cores())  # srun may have bound the task to its share already.
+    chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]  # A list gives the nested levels.
+    torch.set_num_threads(int(chosen) if chosen.isdecimal() and int(chosen) else share)
+
+
 def _tune_host(place: Place) -> None:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if place.local_world_size > 1:
-        torch.set_num_threads(
-            int(os.environ.get("OMP_NUM_THREADS") or max(cores // place.local_world_size, 1))
-        )
     if sys.platform != "linux":
         return
-    if place.local_world_size > cores:  # Fewer preemptions make small collectives 2 to 3 times faster.
+    if place.local_world_size > _count_cores():
+        # Fewer preemptions make small collectives 2 to 3 times faster.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         # glibc returns each large tensor to the kernel, and every step pays the page faults again.

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from meshwright.config import Config, DistributedConfig
 from meshwright.errors import InputError, RunError
 from meshwright.runtime import device as devices
-from meshwright.runtime import hosts, recorder
+from meshwright.runtime import hosts, recorder, seats
 from meshwright.runtime.environment import Place, find_place
 from meshwright.runtime.mesh import Axis, Groups, Mesh, build_mesh
 from meshwright.runtime.private import abort_process_groups, forget_meshes
@@ -186,9 +186,16 @@ def start_runtime(config: Config | DistributedConfig | None = None) -> Runtime:
         except RunError as error:  # Only `fit` cannot do without it.
             gloo_failure = str(error)
             warnings.warn(f"{error} Until then, a trainer cannot save and will not start.", stacklevel=2)
-    return Runtime(
+    runtime = Runtime(
         rank, place.local_rank, world_size, device, layout, mesh, groups, owns_world, host_group, gloo_failure
     )
+    if host_group is not None and device.type == "cuda" and "nccl" in dist.get_backend_config():
+        try:
+            seats.check_seats(runtime.all_gather_objects(seats.find_seat(rank, device)), warn=rank == 0)
+        except InputError:
+            runtime.close()
+            raise
+    return runtime
 
 
 def _join(place: Place, backend: str, timeout: timedelta) -> None:
