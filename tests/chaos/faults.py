@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshwright.checkpoint import folders, writing
+from meshwright.checkpoint import folders, snapshot, writing
 from meshwright.train.callbacks import Callback
 from meshwright.train.trainer import Trainer
 
@@ -19,7 +19,7 @@ SIGNALS = {
 } | {"SIGSTOP to a rank": (signal.SIGSTOP, "a rank")}
 # For each phase of a save: a function that it calls, and which of the calls is meant.
 SAVE_PHASES = {
-    "SIGKILL in the snapshot": (writing.Snapshot, "take", lambda *_: True),
+    "SIGKILL in the snapshot": (snapshot.Snapshot, "take", lambda *_: True),
     "SIGKILL before writing": (writing, "save_file", lambda *_: True),
     "SIGKILL before the flush": (writing, "flush", lambda path: path.suffix == ".safetensors"),
     "SIGKILL before the manifest": (writing, "encode_manifest", lambda *_: True),

@@ -1,6 +1,5 @@
 """Writing a checkpoint: every rank flushes its file, and rank 0 commits them all with one rename."""
 
-import dataclasses
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,8 +19,8 @@ from meshwright.checkpoint.manifest import (
     encode_manifest,
     measure,
 )
+from meshwright.checkpoint.shares import share_to_write
 from meshwright.errors import RunError
-from meshwright.runtime.device import is_accelerator
 from meshwright.runtime.disk import flush
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Box, Shard
@@ -32,26 +31,6 @@ Part = tuple[dict[str, File], list[tuple[str, Stored]]]
 def box_key(name: str, box: Box) -> str:
     """What a box is called inside its file."""
     return f"{name}@{','.join(map(str, box.start))}"
-
-
-class Snapshot:
-    """Copies of shards on the host, in memory that is reused: mapping it anew costs more than the copy."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[tuple[Any, ...], torch.Tensor] = {}
-
-    def take(self, shards: Sequence[Shard]) -> list[Shard]:
-        old, self._buffers, copies = self._buffers, {}, []
-        for shard in filter(lambda shard: shard.owner, shards):
-            local, key = shard.local.detach(), (shard.name, shard.box, shard.local.dtype)
-            if (buffer := old.pop(key, None)) is None:
-                pinned = is_accelerator(local.device)
-                buffer = torch.empty(local.shape, dtype=local.dtype, device="cpu", pin_memory=pinned)
-            self._buffers[key] = buffer.copy_(local, non_blocking=True)
-            copies.append(dataclasses.replace(shard, local=buffer))
-        if any(is_accelerator(shard.local.device) for shard in shards):
-            torch.accelerator.synchronize()
-        return copies
 
 
 def write_checkpoint(
@@ -110,14 +89,11 @@ def _begin(folder: Path) -> Path:
 
 def _write_part(scratch: Path, shards: Sequence[Shard], rank: int) -> Part:
     name = f"rank-{rank:05d}.safetensors"
-    tensors, listed, storages = {}, [], set()
-    for shard in filter(lambda shard: shard.owner, shards):
+    tensors, listed = {}, []
+    for shard in share_to_write(shards):
         boxes = []
         if shard.local.numel():
-            local = shard.local.detach().cpu().contiguous()
-            storage = local.untyped_storage().data_ptr()  # safetensors refuses tensors that share one.
-            tensors[box_key(shard.name, shard.box)] = local.clone() if storage in storages else local
-            storages.add(storage)
+            tensors[box_key(shard.name, shard.box)] = shard.local.detach().cpu().contiguous()
             boxes.append((name, shard.box.start, shard.box.size))
         dtype = str(shard.local.dtype).removeprefix("torch.")
         listed.append((shard.name, Stored(tuple(shard.shape), dtype, boxes)))
@@ -127,10 +103,19 @@ def _write_part(scratch: Path, shards: Sequence[Shard], rank: int) -> Part:
         raise ValueError(
             "it does not see rank 0's folder, and run.dir must be on a disk that all ranks share"
         )
-    save_file(tensors, scratch / name)
+    save_file(_without_overlaps(tensors), scratch / name)
     (scratch / name).chmod(scratch.stat().st_mode & 0o666)  # safetensors ignores the umask.
     flush(scratch / name)
     return {name: measure(scratch / name)}, listed
+
+
+def _without_overlaps(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """safetensors refuses tensors that share bytes. Those that lie side by side in a slab need no copy."""
+    apart, end = {}, 0
+    for key, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
+        apart[key] = tensor.clone() if tensor.data_ptr() < end else tensor
+        end = max(end, tensor.data_ptr() + tensor.nbytes)
+    return apart
 
 
 def _commit(

@@ -17,7 +17,7 @@ from meshwright.errors import InputError
 from meshwright.parallel.splits import Split, holds_experts, splits_of
 from meshwright.runtime.private import local_tensor
 from meshwright.runtime.session import Runtime
-from meshwright.runtime.shards import Shard
+from meshwright.runtime.shards import Copies, Shard
 
 _BUCKET = 1 << 24  # Elements in one all-reduce.
 
@@ -72,13 +72,14 @@ class Weights:
             self.buffers.append(Shard(names[0], shape, start, local, owner, False, tuple(names[1:])))
             return
         is_expert = holds_experts(module)
-        copies = [mesh.edp_replicate] if is_expert else [mesh.dp_replicate] + ([] if split else [mesh.tp])
+        axes = [mesh.edp_replicate] if is_expert else [mesh.dp_replicate] + ([] if split else [mesh.tp])
         is_low = tensor.requires_grad and local.dtype == torch.bfloat16
         if is_low and masters:
             local = local.float()
             tensor.register_post_accumulate_grad_hook(lambda parameter: _move_gradient(parameter, local))
-        owner = first_copy and all(axis.rank == 0 for axis in copies)
-        shard = Shard(names[0], shape, start, local, owner, tensor.requires_grad, tuple(names[1:]))
+        copies = Copies.along(axes) if first_copy else None
+        owner = copies is not None and copies.index == 0
+        shard = Shard(names[0], shape, start, local, owner, tensor.requires_grad, tuple(names[1:]), copies)
         self._weights.append(_Weight(shard, tensor, is_low and masters, not is_expert and split is None))
 
     def _find_holders(self, names: list[str]) -> dict[str, list[int]]:

@@ -1,9 +1,11 @@
 """One description of a tensor of the model: its name, its whole shape, and the part that this rank holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
+
+from meshwright.runtime.mesh import Axis
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,25 @@ class Box:
         return zip(self.start, self.size, strict=True)
 
 
+@dataclass(frozen=True)
+class Copies:
+    """The ranks that hold equal copies of a shard, and this rank's place among them."""
+
+    axes: tuple[str, ...]
+    """The axes along which those ranks lie. Shards that name the same axes have the same ranks."""
+    index: int
+    count: int
+
+    @classmethod
+    def along(cls, axes: Iterable[Axis]) -> "Copies":
+        names, index, count = [], 0, 1
+        for axis in axes:
+            if axis.size > 1:
+                names.append(axis.name)
+                index, count = index * axis.size + axis.rank, count * axis.size
+        return cls(tuple(names), index, count)
+
+
 @dataclass(frozen=True, eq=False)
 class Shard:
     """This rank's part of a parameter, a buffer or a tensor of optimizer state."""
@@ -48,10 +69,12 @@ class Shard:
     local: torch.Tensor
     """A plain tensor, possibly empty. Writing to it changes the model."""
     owner: bool = True
-    """True for exactly one of the copies of these elements: the one that is counted and saved."""
+    """True for exactly one of the copies of these elements: the one that is counted."""
     trainable: bool = False
     aliases: tuple[str, ...] = ()
     """Other names of a tied weight."""
+    copies: Copies | None = None
+    """The ranks that share the work of saving these elements. With None, the owner saves them all."""
 
     @property
     def box(self) -> Box:

@@ -12,24 +12,28 @@ from torch.optim import Optimizer
 from meshwright.checkpoint.store import Checkpoint, write_checkpoint
 from meshwright.errors import InputError
 from meshwright.parallel.data import reshard
+from meshwright.runtime.mesh import Axis
 from meshwright.runtime.private import local_tensor
 from meshwright.runtime.session import Runtime
-from meshwright.runtime.shards import Shard
+from meshwright.runtime.shards import Copies, Shard
 from meshwright.train.packed import pack, unpack
 from meshwright.weights.load import saved_shapes
 from meshwright.weights.mappers import list_names
 
 
 def shard_of(name: str, tensor: Tensor, runtime: Runtime) -> Shard:
-    """A plain tensor is taken to be the same on every rank."""
-    start, owner = [0] * tensor.ndim, runtime.is_main_process
+    """Of a plain tensor, such as a running mean that differs between ranks, the main rank's counts."""
+    start, owner, copies = [0] * tensor.ndim, runtime.is_main_process, None
     if isinstance(tensor, DTensor):
-        mesh, (*copies, last) = tensor.device_mesh, tensor.placements
-        if mesh.size() != runtime.world_size or last != Sharded(0) or set(copies) - {Replicate()}:
+        mesh, (*outer, last) = tensor.device_mesh, tensor.placements
+        if mesh.size() != runtime.world_size or last != Sharded(0) or set(outer) - {Replicate()}:
             raise InputError(f"{name} is placed as {tensor.placements}, which wrap_model did not do.")
         *replica, rank = mesh.get_coordinate() or [0]
         start[0], owner = min(-(-len(tensor) // mesh.shape[-1]) * rank, len(tensor)), not any(replica)
-    return Shard(name, tuple(tensor.shape), tuple(start), local_tensor(tensor).detach(), owner)
+        copies = Copies.along(
+            Axis("dp_replicate", *place) for place in zip(replica, mesh.shape, strict=False)
+        )
+    return Shard(name, tuple(tensor.shape), tuple(start), local_tensor(tensor).detach(), owner, copies=copies)
 
 
 def write_state(

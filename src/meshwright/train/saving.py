@@ -13,14 +13,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 import torch.distributed as dist
 from filelock import FileLock, Timeout
 
 from meshwright.checkpoint import folders
 from meshwright.checkpoint.manifest import RunRecord
+from meshwright.checkpoint.snapshot import Snapshot
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint, newest_whole
-from meshwright.checkpoint.writing import Snapshot, write_checkpoint
+from meshwright.checkpoint.writing import write_checkpoint
 from meshwright.config import Config
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError, RunError
@@ -151,10 +151,8 @@ class Saver:
 
     def poll(self) -> None:
         """Raise, at the same step on every rank, if a write has failed. Communicates only during a write."""
-        if self._writer is not None:
-            writing = torch.tensor(int(self._writer.is_alive()))
-            if not self._runtime.all_reduce(writing, "max"):
-                self.wait()
+        if self._writer is not None and not self._runtime.on_any_rank(self._writer.is_alive()):
+            self.wait()
 
     def wait(self) -> None:
         """Return once the last save is committed."""
