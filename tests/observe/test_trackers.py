@@ -1,11 +1,16 @@
 import json
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 import meshwright as mw
+from meshwright.checkpoint.store import find_checkpoint
+from meshwright.observe import trackers as tracking
 from meshwright.observe.history import read_history
+from meshwright.observe.services import MLflow
 from tests.train import toys
 
 
@@ -15,6 +20,12 @@ def _local_stores_only(tmp_path, monkeypatch):
     quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
     for name, value in (folders | quiet | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}).items():
         monkeypatch.setenv(name, value)
+    _set_patience(monkeypatch, 200)  # So that no result depends on how busy the machine is.
+
+
+def _set_patience(monkeypatch, seconds):
+    monkeypatch.setattr(tracking, "PATIENCE_SEC", seconds)
+    monkeypatch.setattr(tracking, "CLOSING_PATIENCE_SEC", seconds)
 
 
 class Crash(mw.Callback):
@@ -121,6 +132,137 @@ def test_an_own_tracker_gets_everything_while_others_fail(tmp_path, caplog):
     ]
     for text in ("failed to start", "log step 1", "after 3 failures", "give its state", "failed to close"):
         assert text in caplog.text
+
+
+class Hanging(Notebook):
+    """One of its methods does not return until the test lets it. `state_dict` does, the first time."""
+
+    def __init__(self, method):
+        super().__init__()
+        self.hangs, self.released, self.closed = threading.Event(), threading.Event(), threading.Event()
+        self._method = method
+
+    def _pass(self, method):
+        if method == self._method:
+            self.hangs.set()
+            self.released.wait()
+
+    def start(self, *_):
+        self._pass("start")
+
+    def log(self, step, metrics):
+        self._pass("log")
+        super().log(step, metrics)
+
+    def state_dict(self):
+        if self.losses:
+            self._pass("state_dict")
+        return {"id": "mine"}
+
+    def close(self, failed):
+        self._pass("close")
+        self.closed.set()
+
+
+class AfterEvent(mw.Callback):
+    """Holds step 1 until a tracker's thread has got as far as the test needs."""
+
+    def __init__(self, event):
+        self._event = event
+
+    def on_step(self, trainer, metrics):
+        assert self._event.wait(200)
+
+
+@pytest.mark.parametrize("method", ["start", "log", "state_dict", "close"])
+def test_a_run_saves_and_ends_while_its_tracker_hangs(tmp_path, monkeypatch, caplog, method):
+    _set_patience(monkeypatch, 0.05)
+    tracker, config = Hanging(method), toys.settings(tmp_path, checkpoint={"every": 1})
+    callbacks = [AfterEvent(tracker.hangs)] if method == "log" else []
+    try:
+        with toys.trainer(config, trackers=[tracker], callbacks=callbacks) as trainer:
+            assert trainer.fit().status == "finished"
+        assert tracker.hangs.wait(200) and not tracker.closed.is_set()
+    finally:
+        tracker.released.set()
+    assert "Hanging did not close in time" in caplog.text
+    state = find_checkpoint(tmp_path).state
+    assert state["step"] == 3
+    if method in ("start", "log"):
+        assert state["trackers"] == ({"Hanging": {"id": "mine"}} if method == "log" else {})
+    assert tracker.closed.wait(200)
+
+
+def test_the_lines_that_wait_for_a_tracker_are_bounded(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tracking, "MAX_BACKLOG", 5)
+    trackers = tracking.Trackers([stuck := Hanging("log")], {})
+    trackers.start(toys.settings(tmp_path), 0)
+    for step in range(1, 50):
+        trackers.log({"step": step, "loss": 0.0})
+        assert stuck.hangs.wait(200)
+    stuck.released.set()
+    trackers.close(failed=False)
+    assert list(stuck.losses) == [1, 2, 3, 4, 5, 6]
+    assert caplog.text.count("lines behind") == 1
+
+
+class FailingMLflow(BaseHTTPRequestHandler):
+    """Answers 503 from the first request that holds the server's `outage`, until the server is `mended`."""
+
+    def do_POST(self):
+        server = self.server
+        request = self.path + self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        if server.outage in request:
+            server.down.set()
+        is_down = server.down.is_set() and not server.mended.is_set()
+        run = {"info": {"run_id": "abc123", "run_uuid": "abc123", "lifecycle_stage": "active"}}
+        body = json.dumps(
+            {"experiment": {"experiment_id": "1"}, "run": run, "run_info": run["info"]}
+        ).encode()
+        self.send_response(503 if is_down else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+        if "FINISHED" in request and not is_down:
+            server.finished.set()
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("outage", "run_id"), [("get-by-name", None), ("runs/update", "abc123"), ('"metrics"', "abc123")]
+)
+def test_a_run_saves_with_its_id_while_mlflow_answers_503(tmp_path, monkeypatch, outage, run_id):
+    _set_patience(monkeypatch, 0.05)
+    with ThreadingHTTPServer(("127.0.0.1", 0), FailingMLflow) as server:
+        server.outage = outage
+        server.down, server.mended, server.finished = (threading.Event() for _ in range(3))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
+        # With these, MLflow retries for minutes, and at first soon enough to notice the mending.
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "9")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
+        config = toys.settings(tmp_path, log={"trackers": ["mlflow"]}, checkpoint={"every": 1})
+        try:
+            with toys.trainer(config, callbacks=[AfterEvent(server.down)]) as trainer:
+                assert trainer.fit().status == "finished"
+            assert find_checkpoint(tmp_path).state["trackers"]["MLflow"]["id"] == run_id
+            server.mended.set()
+            assert server.finished.wait(200), "It was still retrying when the run ended."
+        finally:
+            server.shutdown()
+
+
+def test_mlflow_finds_a_run_whose_id_came_after_the_checkpoint(tmp_path):
+    config, first, second = toys.settings(tmp_path), MLflow(), MLflow()
+    saved = first.run_id()
+    first.start(config, {}, 0)
+    second.load_state_dict(saved)
+    second.start(config, {}, 1)
+    assert saved["id"] is None and second.run_id()["id"] == first.run_id()["id"] is not None
 
 
 def _steps_tracked(config):

@@ -2,15 +2,21 @@
 
 import importlib.util
 import json
+import math
+import os
 import re
 import time
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from meshwright.config import Config
 from meshwright.errors import InputError
-from meshwright.observe.trackers import Tracker
+from meshwright.observe.trackers import RunIdTracker, Tracker
+
+_MLFLOW_BATCH_SEC = 1.0  # Steps can be shorter than a request, so each request takes the lines of this long.
+_MLFLOW_TAG = "meshwright.run"
 
 
 class TensorBoard(Tracker):
@@ -33,23 +39,24 @@ class TensorBoard(Tracker):
         self._writer.close()
 
 
-class _WithRunId(Tracker):
-    _id: str | None = None
+class WeightsAndBiases(RunIdTracker):
+    def __init__(self) -> None:
+        # The id is chosen here, so that a checkpoint has it before the service has answered.
+        self._id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+        self._is_resumed = False
 
-    def state_dict(self) -> dict[str, Any]:
+    def run_id(self) -> dict[str, Any]:
         return {"id": self._id}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._id = state["id"]
+        self._id, self._is_resumed = state["id"], True
 
-
-class WeightsAndBiases(_WithRunId):
     def start(self, config: Config, hyperparameters: Mapping[str, Any], step: int) -> None:
         import wandb
 
         self._run = wandb.init(
             id=self._id,
-            resume="allow" if self._id else None,
+            resume="allow" if self._is_resumed else None,
             project=config.log.project,
             name=_name(config),
             dir=config.run.dir,
@@ -67,19 +74,34 @@ class WeightsAndBiases(_WithRunId):
         self._run.finish(exit_code=int(failed))
 
 
-class MLflow(_WithRunId):
+class MLflow(RunIdTracker):
+    def __init__(self) -> None:
+        # The server chooses the id. A checkpoint that is saved before it answers finds the run by this tag.
+        self._id: str | None = None
+        self._tag = uuid.uuid4().hex
+        self._pending: list[Any] = []
+        self._sent_at = -math.inf
+
+    def run_id(self) -> dict[str, Any]:
+        return {"id": self._id, "tag": self._tag}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._id, self._tag = state["id"], state.get("tag", self._tag)
+
     def start(self, config: Config, hyperparameters: Mapping[str, Any], step: int) -> None:
         import mlflow
         from mlflow.entities import Param, RunTag
 
         # Leaving `start_run` and `set_experiment` alone keeps a run of the user's own out of our way.
-        self._pending: list[Any] = []
         self._client = client = mlflow.MlflowClient()
         if self._id is None:
             project = config.log.project or "Default"
             found = client.get_experiment_by_name(project)
             experiment = found.experiment_id if found else client.create_experiment(project)
-            self._id = client.create_run(experiment, run_name=_name(config)).info.run_id
+            runs = client.search_runs([experiment], f"tags.`{_MLFLOW_TAG}` = '{self._tag}'") if step else []
+            tags = {_MLFLOW_TAG: self._tag}
+            run = runs[0] if runs else client.create_run(experiment, tags=tags, run_name=_name(config))
+            self._id = run.info.run_id
         client.update_run(self._id, "RUNNING")
         # A parameter cannot change, so what a resume changes, such as the layout, becomes a tag.
         old = client.get_run(self._id).data.params
@@ -88,29 +110,33 @@ class MLflow(_WithRunId):
             self._id,
             params=[Param(key, value) for key, value in new.items() if key not in old],
             tags=[RunTag(key, value) for key, value in new.items() if old.get(key, value) != value],
+            synchronous=True,
         )
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        batch = [Metric(_mlflow_key(name), value, now, step) for name, value in metrics.items()]
-        self._pending.append(self._client.log_batch(self._id, batch, synchronous=False))
+        self._pending += [Metric(_mlflow_key(name), value, now, step) for name, value in metrics.items()]
+        if time.monotonic() - self._sent_at >= _MLFLOW_BATCH_SEC:
+            self._send()
 
     def state_dict(self) -> dict[str, Any]:
-        self._drain()  # A resume will not log these steps again.
+        self._send()  # A resume will not log these steps again.
         return super().state_dict()
 
     def close(self, failed: bool) -> None:
         try:
-            self._drain()
+            self._send()
         finally:
             self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
 
-    def _drain(self) -> None:
+    def _send(self) -> None:
         pending, self._pending = self._pending, []
-        for operation in pending:
-            operation.wait()
+        if pending:
+            # MLflow's own background queue has no bound, and keeps the process from exiting while it retries.
+            self._client.log_batch(self._id, pending, synchronous=True)
+            self._sent_at = time.monotonic()
 
 
 def named_trackers(config: Config) -> list[Tracker]:
