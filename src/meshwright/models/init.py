@@ -2,44 +2,86 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
 
+from meshwright.runtime.environment import find_place
 from meshwright.runtime.shards import Shard
 
 _BLOCK = 1 << 16  # Elements. Changing it changes every run's initial weights.
+_PIECE = 1 << 20  # The most elements that a thread draws at a time, unless one row has more.
+_MAX_THREADS = 32  # Seeding a block holds Python's lock, which more threads would only queue for.
 
 
 def init_normal(shard: Shard, seed: int, std: float) -> None:
     """Fill this rank's part of a tensor that is normal around 0."""
-    _fill(
-        shard, seed, lambda random, shape: random.standard_normal(shape, dtype=np.float32) * np.float32(std)
-    )
+
+    def draw(random: np.random.Generator, block: np.ndarray) -> None:
+        random.standard_normal(dtype=np.float32, out=block)
+        block *= np.float32(std)
+
+    _fill(shard, seed, draw)
 
 
 def init_uniform(shard: Shard, seed: int, bound: float) -> None:
     """Fill this rank's part of a tensor that is uniform between `-bound` and `bound`."""
-    _fill(
-        shard,
-        seed,
-        lambda random, shape: (2 * random.random(shape, dtype=np.float32) - 1) * np.float32(bound),
-    )
+
+    def draw(random: np.random.Generator, block: np.ndarray) -> None:
+        block[:] = (2 * random.random(block.shape, dtype=np.float32) - 1) * np.float32(bound)
+
+    _fill(shard, seed, draw)
 
 
-def _fill(
-    shard: Shard, seed: int, draw: Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
-) -> None:
-    """Draw on the host in fixed blocks of whole rows, and only the blocks that the shard overlaps."""
+def _fill(shard: Shard, seed: int, draw: Callable[[np.random.Generator, np.ndarray], None]) -> None:
+    """Draw on the host in fixed blocks of whole rows, and only the blocks that the shard overlaps.
+
+    Each block has its own generator, so the values do not depend on which thread draws it.
+    """
     if shard.local.numel() == 0:
         return
     local, shape = torch.atleast_1d(shard.local), shard.shape or (1,)
     first, columns = (shard.start or (0,))[0], shard.box.slices[1:]
     rows = max(_BLOCK // math.prod(shape[1:]), 1)
     name = int.from_bytes(hashlib.sha256(shard.name.encode()).digest()[:16], "little")
-    for block in range(first // rows, -(-(first + len(local)) // rows)):
-        top = block * rows
-        values = draw(np.random.default_rng([name, block, seed]), (min(rows, shape[0] - top), *shape[1:]))
-        low, high = max(top, first), min(top + rows, first + len(local))
-        local[low - first : high - first] = torch.from_numpy(values[(slice(low - top, high - top), *columns)])
+
+    def draw_piece(blocks: range) -> np.ndarray:
+        top, bottom = blocks.start * rows, min(blocks.stop * rows, shape[0])
+        values = np.empty((bottom - top, *shape[1:]), np.float32)
+        for index, block in enumerate(blocks):
+            draw(np.random.default_rng([name, block, seed]), values[index * rows : (index + 1) * rows])
+        return values[(slice(max(first - top, 0), first + len(local) - top), *columns)]
+
+    blocks, threads = range(first // rows, -(-(first + len(local)) // rows)), _threads()
+    step = max(min(_PIECE // (rows * math.prod(shape[1:])), len(blocks) // threads), 1)
+    pieces, filled = [blocks[index : index + step] for index in range(0, len(blocks), step)], 0
+    # Only this thread touches the tensor, since torch keeps the stream and the grad mode for each thread.
+    for values in _in_order(draw_piece, pieces, threads):
+        local[filled : filled + len(values)] = torch.from_numpy(values)
+        filled += len(values)
+
+
+def _threads() -> int:
+    """This rank's share of the host's cores. torch's count is not enough, since torchrun makes it 1."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(cores // max(find_place().local_world_size, 1), torch.get_num_threads()), _MAX_THREADS)
+
+
+def _in_order(
+    draw: Callable[[range], np.ndarray], pieces: Sequence[range], threads: int
+) -> Iterator[np.ndarray]:
+    """`map` on several threads, which stay only a little ahead, so that the host never holds the tensor."""
+    if min(threads, len(pieces)) == 1:
+        yield from map(draw, pieces)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: deque[Future[np.ndarray]] = deque()
+        for piece in pieces:
+            ahead.append(pool.submit(draw, piece))
+            if len(ahead) > threads + 1:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)
