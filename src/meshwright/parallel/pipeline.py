@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from meshwright.errors import InputError
-from meshwright.runtime.private import is_view
+from meshwright.runtime.private import greet_only_other_ranks, is_view
 from meshwright.runtime.session import Runtime
 
 Run = Callable[[int, int, tuple[Tensor, ...]], Any]
@@ -27,6 +27,9 @@ _SCHEDULES: dict[str, Any] = {
     "interleaved_zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
     "zbv": pipelining.ScheduleZBVZeroBubble,
 }
+# In two parts, torch 2.11's backward frees a custom Function's node between them, and adds up the gradients
+# of a node's different outputs.
+_CAN_SPLIT_BACKWARD = torch.__version__ >= "2.13"
 
 
 class _Stage(pipelining.PipelineStage):
@@ -77,7 +80,8 @@ class Pipeline:
 
     def __init__(self, stages: Mapping[int, nn.Module], runtime: Runtime, split_backward: bool) -> None:
         """Without `split_backward`, zero-bubble schedules compute weight gradients with the input's."""
-        self._modules, self._runtime, self._split_backward = stages, runtime, split_backward
+        self._modules, self._runtime = stages, runtime
+        self._split_backward = split_backward and _CAN_SPLIT_BACKWARD
         self._layout, self._group = runtime.layout, runtime.mesh.pp.group
         self._schedules: dict[Hashable, tuple[Any, list[_Stage]]] = {}
 
@@ -159,6 +163,7 @@ class Pipeline:
                 dw_builder=None if self._split_backward else lambda: lambda: None,
             )
             stage.shapes = leaving
+            greet_only_other_ranks(stage)
             stages.append(stage)
         name = self._layout.pp_schedule
         given = stages[0] if name in ("gpipe", "1f1b") else stages

@@ -183,3 +183,10 @@ def nccl_flight_record() -> bytes:
 def abort_process_groups() -> None:
     """Destroy all groups without waiting for their collectives or for the other ranks."""
     torch.distributed.distributed_c10d._abort_process_group()
+
+
+def greet_only_other_ranks(stage: Any) -> None:
+    """Before its first step a pipeline stage sends to its neighbours, to open the connections. In a V-shaped
+    schedule one is on the same rank, and torch 2.11's gloo cannot send there."""
+    original = stage._get_init_p2p_neighbors_ops
+    stage._get_init_p2p_neighbors_ops = lambda: [op for op in original() if op.group_peer != stage.group_rank]
