@@ -1,5 +1,11 @@
 """The built-in decoder with faults planted in it."""
 
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from meshwright.kernels.choose import choose_kernels
 from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.parallel.splits import Split, splits_of
 from meshwright.runtime.environment import get_rank
@@ -23,3 +29,17 @@ class MissingReduction(Faulty):
 class InitByRank(Faulty):
     def initialize(self, shard, seed):
         super().initialize(shard, seed + get_rank() * ("layers.2.mlp.up_proj" in shard.name))
+
+
+class HalvedKeyGradient(Faulty):
+    """Its attention is right in float32. In bfloat16 the output is right, and the keys' gradient is not."""
+
+    def build(self, stage, runtime):
+        kernels = choose_kernels(runtime.device, runtime.dtype)
+
+        def attention(q, k, *rest):
+            return kernels.attention(q, (k + k.detach()) / 2 if k.dtype == torch.bfloat16 else k, *rest)
+
+        faulty = replace(kernels, attention=attention)
+        with mock.patch("meshwright.models.decoder.provider.choose_kernels", return_value=faulty):
+            return super().build(stage, runtime)

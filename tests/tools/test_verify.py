@@ -1,10 +1,12 @@
+import math
 from pathlib import Path
 
 import pytest
 
 from meshwright.config import dump_config
-from meshwright.tools.verdict import Difference, Trace, judge
-from tests.support import run_command, tiny_job
+from meshwright.tools import verify as verifying
+from meshwright.tools.verdict import Arithmetic, Difference, Trace, judge, judge_kernels
+from tests.support import DENSE, SPARSE, run_command, tiny_job
 
 
 def verify(tmp_path, config, *arguments):
@@ -17,7 +19,47 @@ def test_a_sound_layout_passes_and_leaves_no_run_behind(tmp_path):
         tmp_path, tiny_job(tmp_path / "run"), "distributed.tp=2", "distributed.param_dtype=bfloat16"
     )
     assert (status, output.splitlines()[-1]) == (0, "The same run.")
+    assert "tp 2 on cpu (bfloat16) against float32" in output
     assert not (tmp_path / "run").exists()
+
+
+def test_a_kernel_that_is_wrong_only_in_the_jobs_dtype_is_caught(tmp_path):
+    code = {"model": "tests.tools.faults:HalvedKeyGradient", "path": str(Path(__file__).parents[2])}
+    job, alone = tiny_job(arch={}, code=code), ["--nproc", 1, "--steps", 1]
+    status, output = verify(tmp_path, job, *alone)
+    assert status == 0
+    assert "against float32" not in output
+    status, output = verify(tmp_path, job, *alone, "distributed.param_dtype=bfloat16")
+    assert status == 1
+    assert "The layout is sound, but the job's kernels differ" in output.splitlines()[-1]
+    assert "self_attn.k_proj.weight" in output.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("arch", "float8", "arithmetic"),
+    [
+        (SPARSE, None, ["bfloat16"]),
+        (DENSE | {"hidden_size": 32}, "tensorwise", ["bfloat16", "bfloat16, tensorwise float8"]),
+    ],
+    ids=["experts", "float8"],
+)
+def test_sound_kernels_pass_although_they_round_and_flip_routing_choices(arch, float8, arithmetic):
+    job = tiny_job(arch=arch, train={"float8": float8}, distributed={"param_dtype": "bfloat16"})
+    verdict = verifying.verify(job, 1, steps=1)
+    assert verdict.passed, str(verdict)
+    assert [str(kernels.arithmetic) for kernels in verdict.kernels] == arithmetic
+    assert verdict.kernels[-1].checks[0].difference > 0.05  # Far more than a dense model's in bfloat16.
+
+
+@pytest.mark.parametrize(
+    ("small", "passes"),
+    [(Difference(1e-5, 1e-9), True), (Difference(0.01, 0.01), False), (Difference(math.inf, 1e-9), False)],
+    ids=["rounding around zero", "lost", "not finite"],
+)
+def test_a_small_gradient_is_excused_only_for_rounding(small, passes):
+    found = Trace(gradients={"large": Difference(0.01, 1.0), "small": small}, losses=[3.0], norms=[1.0])
+    checks = judge_kernels("one process", Arithmetic("bfloat16"), found, found).checks
+    assert all(check.passed for check in checks) == passes
 
 
 @pytest.mark.parametrize(

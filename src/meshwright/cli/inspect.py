@@ -21,7 +21,7 @@ def verify(
         bool, typer.Option("--shrink", help="First cut the model, the data and the layout to size.")
     ] = False,
 ) -> None:
-    """Check that the job's layout gives the same run as one process. Exits 1 if not."""
+    """Check the job's layout against one process, and its kernels against float32. Exits 1 on a fault."""
     from meshwright.config import load_config
 
     config = load_config(job, overrides or ())

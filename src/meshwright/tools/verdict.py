@@ -1,10 +1,22 @@
 """Judging two traces of a job against the promise, and the table that shows it."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 TOLERANCE = 1e-4
 _NOISE = 1e-7  # float32's resolution. Beside the whole gradient, a smaller one is rounding and nothing else.
+# By precision, and by whether the model has experts: the limits of the whole gradient and of each tensor's.
+# They are 1.5 to 3 times the most that sound runs gave; docs/layouts.md has those figures.
+KERNEL_LIMITS = {
+    ("float32", False): (TOLERANCE, TOLERANCE),
+    ("float32", True): (0.15, 0.5),  # One flipped routing choice is as large in any precision.
+    ("bfloat16", False): (0.15, 0.3),
+    ("bfloat16", True): (0.15, 0.5),
+    ("float8", False): (0.8, 2.5),
+    ("float8", True): (0.8, 2.5),
+}
+LOSS_LIMITS = {"float32": 1e-3, "bfloat16": 1e-2, "float8": 0.1}
+_SMALL = 1e-3  # A tensor's gradient below this share of the whole is judged as if it had that size.
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,43 @@ class Check:
     def passed(self) -> bool:
         return self.difference <= self.limit or self.excused
 
+    def __str__(self) -> str:
+        word = "ok" if self.difference <= self.limit else "flipped" if self.excused else "DIFFERS"
+        return f"{self.what:24}{self.difference:10.1e}  {self.limit:7.1e}  {word:8}{self.detail}"
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The settings that choose a job's kernels."""
+
+    dtype: str = "float32"
+    reduce_dtype: str = "float32"
+    compiled: bool = False
+    float8: str | None = None
+
+    @property
+    def precision(self) -> str:
+        """The coarsest that it uses."""
+        return "float8" if self.float8 else self.dtype if self.dtype != "float32" else self.reduce_dtype
+
+    def __str__(self) -> str:
+        parts = [
+            self.dtype,
+            f"reduced in {self.reduce_dtype}" if self.reduce_dtype != "float32" else "",
+            f"{self.float8} float8" if self.float8 else "",
+            "compiled" if self.compiled else "",
+        ]
+        return ", ".join(filter(None, parts))
+
+
+@dataclass(frozen=True)
+class KernelVerdict:
+    """The first step with the job's own arithmetic, against float32 in one process."""
+
+    place: str
+    arithmetic: Arithmetic
+    checks: list[Check]
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -62,19 +111,20 @@ class Verdict:
     checks: list[Check]
     flip: Flip | None
     seeds_tried: int = 1
+    kernels: list[KernelVerdict] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
-        return all(check.passed for check in self.checks)
+        return all(check.passed for check in self.checks) and self._failed_kernels is None
+
+    @property
+    def _failed_kernels(self) -> Check | None:
+        return _first_failed([check for kernels in self.kernels for check in kernels.checks])
 
     def __str__(self) -> str:
-        lines = [f"{self.layout} against one process", "", f"{'':24}{'difference':>10}  {'limit':>7}"]
-        for check in self.checks:
-            word = "ok" if check.difference <= check.limit else "flipped" if check.excused else "DIFFERS"
-            lines.append(
-                f"{check.what:24}{check.difference:10.1e}  {check.limit:7.0e}  {word:8}{check.detail}"
-            )
-        lines.append("")
+        lines = _table(f"{self.layout} against one process", self.checks)
+        for kernels in self.kernels:
+            lines += _table(f"{kernels.place} ({kernels.arithmetic}) against float32", kernels.checks)
         if self.seeds_tried > 1:
             lines.append(
                 f"A routing choice flipped in the first step, so {self.seeds_tried} seeds were tried."
@@ -84,8 +134,13 @@ class Verdict:
                 f"In step {flip.step}, {flip.tokens} routing choice(s) flipped in sparse layer {flip.layer}. "
                 "Rounding does that to near ties; it is no fault, but later numbers can differ."
             )
-        failed = next((check for check in self.checks if not check.passed), None)
-        if failed is None:
+        failed = _first_failed(self.checks)
+        if failed is None and (odd := self._failed_kernels):
+            lines.append(
+                f"The layout is sound, but the job's kernels differ from float32 by more than rounding "
+                f"should: {odd.what}, {odd.detail}."
+            )
+        elif failed is None:
             lines.append("The same run.")
         elif flip and flip.step == 1 and all(check.passed for check in self.checks[:2]):
             lines.append(
@@ -94,6 +149,14 @@ class Verdict:
         else:
             lines.append(f"Not the same run: {failed.what}, {failed.detail}.")
         return "\n".join(line.rstrip() for line in lines)
+
+
+def _table(title: str, checks: list[Check]) -> list[str]:
+    return [title, "", f"{'':24}{'difference':>10}  {'limit':>7}", *map(str, checks), ""]
+
+
+def _first_failed(checks: list[Check]) -> Check | None:
+    return next((check for check in checks if not check.passed), None)
 
 
 def judge(layout: str, expected: Trace, found: Trace) -> Verdict:
@@ -114,13 +177,36 @@ def judge(layout: str, expected: Trace, found: Trace) -> Verdict:
             ("loss", found.losses, expected.losses),
             ("norm", found.norms, expected.norms),
         ):
-            a, b = ours[index], theirs[index]
-            has_no_weight = math.isnan(a) and math.isnan(b) and expected.norms[index] == 0
-            relative = 0.0 if has_no_weight else Difference(abs(a - b), abs(b)).relative
-            checks.append(
-                Check(f"{what} in step {index + 1}", relative, TOLERANCE, f"{a:.6f} against {b:.6f}", excused)
+            check = _numbers(
+                f"{what} in step {index + 1}", ours[index], theirs[index], expected.norms[index], TOLERANCE
             )
+            checks.append(replace(check, excused=excused))
     return Verdict(layout, checks, flip)
+
+
+def judge_kernels(place: str, arithmetic: Arithmetic, expected: Trace, found: Trace) -> KernelVerdict:
+    has_experts = any("expert" in name for name in found.gradients)
+    whole_limit, tensor_limit = KERNEL_LIMITS[arithmetic.precision, has_experts]
+    whole = Difference(
+        math.hypot(*(difference.error for difference in found.gradients.values())),
+        math.hypot(*(difference.size for difference in found.gradients.values())),
+    )
+    gradients = {
+        name: replace(d, size=max(d.size, _SMALL * whole.size)) for name, d in found.gradients.items()
+    }
+    loss_limit = LOSS_LIMITS[arithmetic.precision]
+    checks = [
+        _tensors("gradients", gradients, tensor_limit),
+        Check("whole gradient", whole.relative, whole_limit, "all tensors as one"),
+        _numbers("loss in step 1", found.losses[0], expected.losses[0], expected.norms[0], loss_limit),
+    ]
+    return KernelVerdict(place, arithmetic, checks)
+
+
+def _numbers(what: str, found: float, expected: float, expected_norm: float, limit: float) -> Check:
+    has_no_weight = math.isnan(found) and math.isnan(expected) and expected_norm == 0
+    relative = 0.0 if has_no_weight else Difference(abs(found - expected), abs(expected)).relative
+    return Check(what, relative, limit, f"{found:.6f} against {expected:.6f}")
 
 
 def _tensors(what: str, differences: dict[str, Difference], limit: float) -> Check:

@@ -1,5 +1,8 @@
 """Checking the promise: a job in its layout against the same job in one process, in float32.
 
+float32 skips the kernels that an accelerator trains with, so the job's first step then runs once more as it
+is, with its own dtypes, compiling and float8, and is compared with the same reference.
+
 The one process records its initial weights and first gradients on disk. Every rank of the layout then
 compares every copy that it holds, so a replica that went wrong cannot hide behind a right one.
 """
@@ -11,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from meshwright.checkpoint.store import open_checkpoint, write_checkpoint
@@ -19,11 +23,19 @@ from meshwright.data.loader import Batch
 from meshwright.errors import InputError
 from meshwright.launch.local import launch
 from meshwright.parallel.weights import gradient_of
-from meshwright.runtime.device import device_count, device_type
+from meshwright.runtime.device import compute_dtype, device_count, device_type, is_accelerator
 from meshwright.runtime.private import tensors_in
 from meshwright.runtime.session import Runtime, start_runtime
 from meshwright.runtime.shards import Shard
-from meshwright.tools.verdict import Difference, Trace, Verdict, judge
+from meshwright.tools.verdict import (
+    Arithmetic,
+    Difference,
+    KernelVerdict,
+    Trace,
+    Verdict,
+    judge,
+    judge_kernels,
+)
 from meshwright.train.assemble import fill_model
 from meshwright.train.job import Job
 from meshwright.train.resolve import resolve
@@ -33,14 +45,16 @@ SEEDS_TO_TRY = 3
 
 def verify(config: Config, nproc: int, steps: int = 3) -> Verdict:
     """If a router's choice flips in the first step, its gradients prove nothing: try the next seed."""
-    config = prepare(config, nproc)
-    for attempt in range(SEEDS_TO_TRY):
+    exact = prepare(config, nproc)
+    for attempt in range(1, SEEDS_TO_TRY + 1):
         with tempfile.TemporaryDirectory(prefix="meshwright-verify-") as scratch:
-            seeded = config.replace(train={"seed": config.train.seed + attempt})
-            verdict = compare(seeded, nproc, record_reference(seeded, Path(scratch), steps))
-        if verdict.flip is None or verdict.flip.step > 1 or verdict.passed:
-            break
-    return replace(verdict, seeds_tried=attempt + 1)
+            seeded = exact.replace(train={"seed": config.train.seed + attempt - 1})
+            reference = record_reference(seeded, Path(scratch), steps)
+            verdict = compare(seeded, nproc, reference)
+            if verdict.flip is None or verdict.flip.step > 1 or verdict.passed or attempt == SEEDS_TO_TRY:
+                kernels = compare_kernels(config, seeded, nproc, reference)
+                break
+    return replace(verdict, seeds_tried=attempt, kernels=kernels)
 
 
 def prepare(config: Config, nproc: int) -> Config:
@@ -75,10 +89,40 @@ def record_reference(config: Config, folder: Path, steps: int) -> Reference:
 
 
 def compare(config: Config, nproc: int, reference: Reference) -> Verdict:
-    arguments = config, reference.folder, len(reference.trace.losses), False
-    device = device_type(config.distributed.device)
-    trace = trace_job(*arguments) if nproc == 1 else launch(trace_job, nproc, *arguments, device=device)[0]
+    trace = _trace_on_ranks(config, nproc, reference.folder, len(reference.trace.losses))
     return judge(config.distributed.resolve(nproc).describe(), reference.trace, trace)
+
+
+def compare_kernels(given: Config, exact: Config, nproc: int, reference: Reference) -> list[KernelVerdict]:
+    """The first step with the arithmetic of the job as `given`, unless `exact` has that already."""
+    layout, kind = given.distributed, device_type("auto")
+    device = torch.device(kind if layout.device in ("auto", kind) else "cpu")
+    compared = Arithmetic(compiled=exact.train.compile is True)
+    is_elsewhere = device.type != device_type(exact.distributed.device)
+    if is_elsewhere:  # The layout ran on the CPU for lack of devices. One is enough to run the kernels.
+        exact, nproc = exact.model_copy(update={"distributed": DistributedConfig(device=device.type)}), 1
+    real = Arithmetic(
+        str(compute_dtype(layout.param_dtype, device)).removeprefix("torch."),
+        reduce_dtype=layout.reduce_dtype if nproc > 1 else "float32",
+        compiled=is_accelerator(device) if given.train.compile == "auto" else given.train.compile,
+        float8=given.train.float8,
+    )
+    place, verdicts = f"{exact.distributed.resolve(nproc).describe()} on {device.type}", []
+    # float8 rounds so coarsely that it would hide a fault of the other kernels, so they also run without it.
+    for arithmetic in dict.fromkeys([replace(real, float8=None), real]):
+        if arithmetic != compared or is_elsewhere:
+            config = exact.replace(
+                distributed={"param_dtype": arithmetic.dtype, "reduce_dtype": arithmetic.reduce_dtype},
+                train={"compile": given.train.compile, "float8": arithmetic.float8},
+            )
+            trace = _trace_on_ranks(config, nproc, reference.folder, steps=1)
+            verdicts.append(judge_kernels(place, arithmetic, reference.trace, trace))
+    return verdicts
+
+
+def _trace_on_ranks(config: Config, nproc: int, folder: Path, steps: int) -> Trace:
+    arguments, device = (config, folder, steps, False), device_type(config.distributed.device)
+    return trace_job(*arguments) if nproc == 1 else launch(trace_job, nproc, *arguments, device=device)[0]
 
 
 def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> Trace:
