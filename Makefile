@@ -2,18 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
+FLOOR_VENV ?= .venv-floor
 BIN = $(VENV)/bin
 # Byte-compiling every module would triple the time that installing takes.
 INSTALL = $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
+PARALLEL = -q --numprocesses logical --maxprocesses 4
 
-.PHONY: demo test lint format docs matrix chaos test-slurm test-gpu bench bench-gpu
+.PHONY: demo test lint format docs matrix chaos test-slurm test-floor wheels test-gpu bench bench-gpu
 
 $(VENV)/.base: pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.dev $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(INSTALL) --editable '.[$*]'
 	touch $@
 
@@ -24,7 +26,11 @@ demo: $(VENV)/.base
 	$(BIN)/meshwright generate runs/demo/run --prompt 'def ' --max-tokens 400
 
 test: lint
-	$(BIN)/pytest -q --numprocesses logical --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest $(PARALLEL) --dist loadfile
+
+test-floor:
+	$(MAKE) VENV=$(FLOOR_VENV) CONSTRAINTS=constraints-floor.txt $(FLOOR_VENV)/.test
+	$(FLOOR_VENV)/bin/pytest $(PARALLEL) --dist loadfile $(FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -48,13 +54,41 @@ chaos: $(VENV)/.dev
 test-slurm: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos.slurm
 
-test-gpu: $(VENV)/.dev
-	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "There is no GPU.")'
-	$(BIN)/pytest -q tests/gpu
-
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers $(if $(GSM8K),--gsm8k '$(GSM8K)')
 	$(BIN)/python -m benchmarks.scaling
 
-bench-gpu: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.gpu
+# What a machine with torch and Transformers most often lacks. Their own needs are named too, since pip would
+# follow some to a second torch.
+WHEELS ?= annotated-types filelock narwhals plotly pydantic pydantic-core tomli-w torchao typing-extensions \
+	typing-inspection
+WHEELS_PYTHON ?= 3.12
+WHEELS_MACHINE ?= x86_64
+
+wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --constraint $(CONSTRAINTS) --dest wheels \
+		--python-version $(WHEELS_PYTHON) \
+		$(foreach tag,_2_28 _2_27 2014,--platform manylinux$(tag)_$(WHEELS_MACHINE)) $(WHEELS)
+
+# A Python that has a CUDA build of torch runs the source tree as it is, with no network.
+ifneq ($(filter test-gpu bench-gpu,$(MAKECMDGOALS)),)
+CUDA_VERSION_OF_TORCH := $(shell $(PYTHON) -c 'import torch; print(torch.version.cuda or "")' 2>/dev/null)
+endif
+ifdef CUDA_VERSION_OF_TORCH
+GPU_PYTHON = PYTHONPATH="$(CURDIR)/src:$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+PROVIDE = $(PYTHON) tests/offline.py wheels build/site
+else
+GPU_PYTHON = $(BIN)/python
+PROVIDE = @:
+test-gpu bench-gpu: $(VENV)/.dev
+endif
+
+# No test starts after 5 minutes, and none takes more than 2.5.
+test-gpu:
+	$(PROVIDE) pytest 'pytest-timeout>=2.3' pytest-xdist 'torchao>=0.14'
+	$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "There is no GPU.")'
+	$(GPU_PYTHON) -m pytest $(PARALLEL) --session-timeout 300 --timeout 150 --durations 5 tests/gpu $(FLAGS)
+
+bench-gpu:
+	$(PROVIDE) accelerate peft
+	$(GPU_PYTHON) -m benchmarks.gpu $(FLAGS)

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
         Unstack,
     )
 
-    __version__: str
+__version__ = "0.1.0"  # Not read from the metadata, which a source tree lacks.
 
 _HOMES = {
     "config": "Config DistributedConfig load_config",
@@ -78,8 +78,6 @@ __all__ = [
 if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
     def __getattr__(name: str) -> Any:
-        if name == "__version__":
-            return importlib.import_module("importlib.metadata").version(__name__)
         for home, names in _HOMES.items():
             if name in names.split():
                 globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)

@@ -41,7 +41,7 @@ class TransformersMapper(Mapper):
         groups: dict[str, list[tuple[str, str]]] = {}
         for name in sorted(tensors, key=loading.dot_natural_key):
             if self.reverse:
-                key, pattern = loading.apply_converters(name, converters)
+                key, pattern = loading.rename_source_key(name, [], converters)
             else:
                 key, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
             if state and key not in state and name in state:
@@ -90,9 +90,9 @@ class TransformersMapper(Mapper):
 
     def _finish(self, name: str, renamings: list[Any]) -> str:
         """Renamings come before conversions, and so after them in reverse."""
-        from transformers.core_model_loading import apply_renamings
+        from transformers.core_model_loading import rename_source_key
 
-        return apply_renamings(name, renamings) if self.reverse else name
+        return rename_source_key(name, renamings, [])[0] if self.reverse else name
 
 
 def pretrained_tensors(source: Source, model: Any) -> dict[str, LazyTensor]:
