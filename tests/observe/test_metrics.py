@@ -88,7 +88,7 @@ def _computed(metric, *values):
     metrics.focus(torch.tensor([True, True]))
     if values:
         metric.update(*values)
-    return metrics.compute(metrics.reduce(None)())
+    return metrics.compute(metrics.reduce(None))
 
 
 def test_accuracy_passes_over_ignored_labels():

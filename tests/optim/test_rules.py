@@ -66,7 +66,7 @@ def test_muon_equals_torchs_to_bfloat16_accuracy(shape, dtype):
             ours.grad = torch.randn(shape)
             for matrix, grad in zip(theirs, ours.grad.view(-1, *shape[-2:]), strict=True):
                 matrix.grad = grad.clone()
-            optimizers.step(1.0)
+            optimizers.step(torch.tensor(1.0), torch.tensor(True))
             reference.step()
     expected = torch.stack(theirs).view(shape)
     assert (ours - expected).norm() < 0.02 * (expected - start).norm()
@@ -85,3 +85,32 @@ def test_muon_equals_torchs_to_bfloat16_accuracy(shape, dtype):
 )
 def test_muon_is_the_same_run_in_every_layout(arch, ranks, layout):
     assert_same_run(tiny_job(arch=arch, optimizer={"name": "muon", "lr": 0.01}, distributed=layout), ranks, 5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"),
+    [({}, torch.float32), ({"name": "muon"}, torch.float32), ({"fp32_main_params": False}, torch.bfloat16)],
+    ids=["adamw", "muon", "rounding"],
+)
+def test_a_step_that_the_device_skips_leaves_no_trace(settings, dtype):
+    config = Config().replace(optimizer=settings | {"lr": 0.02}, distributed={"device": "cpu"})
+    start, *gradients = torch.randn(3, 8, 4, generator=torch.Generator().manual_seed(0)).to(dtype)
+
+    def after(gradients):
+        weight = start.clone()
+        with start_runtime(config) as runtime:
+            optimizers = Optimizers(
+                [[Shard("w", (8, 4), (0, 0), weight, trainable=True)]], config, runtime, 5
+            )
+            assert optimizers.skip_on_device
+            for gradient in gradients:
+                weight.grad, applies = gradient.clone(), gradient.isfinite().all()
+                optimizers.step(torch.where(applies, 0.5, torch.nan), applies)
+                if not applies:
+                    optimizers.forget_step()
+        return [weight, *(shard.local for shard in optimizers.state())]
+
+    bad = torch.full_like(start, torch.nan)
+    torch.testing.assert_close(
+        after([bad, gradients[0], bad, gradients[1]]), after(gradients), rtol=0, atol=0
+    )

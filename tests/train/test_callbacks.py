@@ -1,6 +1,10 @@
+import gc
+import weakref
+
 import pytest
 
 import meshwright as mw
+from meshwright import LanguageTask
 from meshwright.checkpoint.folders import list_checkpoints
 from tests.train import toys
 
@@ -63,3 +67,18 @@ def test_a_callback_that_one_rank_has_stops_them_all(tmp_path):
 def test_what_is_no_list_of_callbacks_is_refused(tmp_path, callbacks, message):
     with pytest.raises(mw.InputError, match=message):
         toys.trainer(toys.settings(tmp_path), callbacks=callbacks)
+
+
+def test_the_collector_runs_between_steps_and_never_within_one(tmp_path):
+    states, cycles = [], []
+
+    class Littering(LanguageTask):
+        def before_batch(self, batch, context):
+            states.append((gc.isenabled(), sum(cycle() is not None for cycle in cycles)))
+            litter = Callback()
+            litter.itself = litter
+            cycles.append(weakref.ref(litter))
+
+    Trainer(tiny_job(tmp_path, train={"steps": 3}), task=Littering()).fit()
+    assert len(states) > 3 and set(states) == {(False, 0)}
+    assert gc.isenabled()

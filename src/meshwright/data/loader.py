@@ -1,5 +1,6 @@
 """This rank's share of each global batch, cut into micro-batches and prepared ahead of the step."""
 
+import gc
 import os
 import signal
 import threading
@@ -148,7 +149,7 @@ class Loader:
                 sampler=draws,
                 num_workers=self.datasets.workers,
                 collate_fn=_unchanged,
-                worker_init_fn=_outlive_preemption,
+                worker_init_fn=_start_worker,
                 generator=torch.Generator(),
             )
         elif self.datasets.corpus is None:  # A thread would share the random generators with the step.
@@ -197,7 +198,12 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _outlive_preemption(_: int) -> None:
+def _start_worker(_: int) -> None:
+    gc.enable()  # The loop turns it off, and collects only in its own process.
+    _outlive_preemption()
+
+
+def _outlive_preemption() -> None:
     """Slurm sends SIGTERM to the workers too, while their rank still has to save. Only the rank's counts."""
 
     def listen() -> None:

@@ -53,6 +53,9 @@ class ModelProvider:
     """Which of `tp`, `pp`, `cp` and `ep` the model implements. FSDP and HSDP need no code.
     Add `pp_split` if `build` follows `runtime.layout.pp_split`."""
 
+    step_counts: torch.Tensor | None = None
+    """During `after_step`: the sum over all ranks of what `count_step` returned, in float64 on the host."""
+
     def check(self, layout: DistributedConfig) -> None:
         """Raise an `InputError` if the model cannot be split so. Called before any rank starts."""
         for name in ("tp", "pp", "cp", "ep"):
@@ -120,6 +123,11 @@ class ModelProvider:
 
     def mapper(self) -> Mapper | None:
         """From the names in the model's files to the model's own. Export uses its inverse."""
+        return None
+
+    def count_step(self, stages: Sequence[nn.Module], runtime: Runtime) -> torch.Tensor | None:
+        """Called on every rank after a step's backward. Returns numbers on the device, of one shape on all
+        ranks, which travel with the step's totals and so reach `step_counts` without a read of their own."""
         return None
 
     def after_step(self, stages: Sequence[nn.Module], runtime: Runtime, applied: bool) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Metrics that accumulate on the device. However many there are, two collectives reduce them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -168,21 +168,13 @@ class MetricSet:
     def reset(self) -> None:
         self.buffer[0], self.buffer[1] = 0, -math.inf
 
-    def reduce(self, group: dist.ProcessGroup | None) -> Callable[[], Tensor]:
-        """Start reducing a copy of the buffer. The function that is returned waits for it."""
+    def reduce(self, group: dist.ProcessGroup | None) -> Tensor:
+        """A copy of the buffer, reduced over the ranks. It is still on the device."""
         totals = self.buffer.clone()
-        pending = [
-            dist.all_reduce(totals[row], op, group, async_op=True)
-            for row, op in enumerate((dist.ReduceOp.SUM, dist.ReduceOp.MAX))
-            if group is not None and self._used[row]
-        ]
-
-        def wait() -> Tensor:
-            for work in pending:
-                work.wait()
-            return totals.cpu()
-
-        return wait
+        for row, op in enumerate((dist.ReduceOp.SUM, dist.ReduceOp.MAX)):
+            if group is not None and self._used[row]:
+                dist.all_reduce(totals[row], op, group)
+        return totals
 
     def compute(self, totals: Tensor) -> dict[str, float]:
         values = {}

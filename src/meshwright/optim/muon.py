@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from meshwright.optim.skippable import SkippableOptimizer
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Box, Shard
 
@@ -50,7 +51,7 @@ class _Piece:
         return {rank: box for box, rank in {self.holders[rank]: rank for rank in ranks}.items()}
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(SkippableOptimizer):
     """Making one and stepping it are collective calls among the ranks of a stage."""
 
     def __init__(
@@ -96,7 +97,8 @@ class Muon(torch.optim.Optimizer):
                 shard, group = self._weights[piece.name]
                 # The scale gives the update AdamW's size, so that one rate serves both (arXiv:2502.16982).
                 rate = group["lr"] * 0.2 * math.sqrt(max(shard.shape[-2:]))
-                shard.local.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-rate)
+                decayed = shard.local * (1 - group["lr"] * group["weight_decay"])
+                self.store(shard.local, decayed.add_(update, alpha=-rate))
 
     def _empty(self, box: Box) -> Tensor:
         return torch.empty(box.size, dtype=self._dtype, device=self._device)
@@ -107,7 +109,8 @@ class Muon(torch.optim.Optimizer):
         assert grad is not None
         if not state:
             state["momentum_buffer"] = torch.zeros_like(grad)
-        average = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])
+        average = state["momentum_buffer"].lerp(grad.mul_(self.factor), 1 - group["momentum"])
+        self.store(state["momentum_buffer"], average)
         return grad.lerp(average, group["momentum"]).to(self._dtype)  # Nesterov's.
 
     def _exchange(self, outgoing: list[tuple[int, Tensor]], incoming: list[tuple[int, Tensor]]) -> None:

@@ -20,6 +20,7 @@ from meshwright.errors import InputError
 from meshwright.optim.muon import Muon
 from meshwright.optim.rounding import StochasticAdamW
 from meshwright.optim.schedules import rate_factor
+from meshwright.optim.skippable import SkippableOptimizer
 from meshwright.runtime import private
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
@@ -95,15 +96,28 @@ class Optimizers:
         self._step = step
         return next((float(group["lr"]) for group in self._groups if not group.get("has_own_lr")), None)
 
-    def step(self, factor: float) -> None:
+    @property
+    def skip_on_device(self) -> bool:
+        """Whether `step` obeys `applies`. With a user's optimizer, the caller may have to read it first."""
+        return all(_is_fused_adamw(o) or isinstance(o, SkippableOptimizer) for o in self._optimizers)
+
+    def step(self, factor: Tensor, applies: Tensor) -> None:
         """Update with the gradients times `factor`, which both averages and clips them."""
         for optimizer in self._optimizers:
-            tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
             if _is_fused_adamw(optimizer):
-                private.set_grad_scale(optimizer, torch.full((), 1 / factor, device=tensors[0].device))
+                private.scale_or_skip(optimizer, (1 / factor).float(), (~applies).float())
+            elif isinstance(optimizer, SkippableOptimizer):
+                optimizer.factor, optimizer.applies = factor.float(), applies
             else:
-                private.foreach_mul_([tensor.grad for tensor in tensors], factor)
+                tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+                private.foreach_mul_([tensor.grad for tensor in tensors], factor.float())
             optimizer.step()
+
+    def forget_step(self) -> None:
+        """Call this once the host knows that the device skipped the last `step`."""
+        for optimizer in self._optimizers:
+            if isinstance(optimizer, SkippableOptimizer):
+                optimizer.forget_step()
 
     def state(self) -> list[Shard]:
         """Each entry as `<weight>/<key>`: a shard like its weight's, or a whole tensor."""

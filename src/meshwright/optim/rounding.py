@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshwright.optim.skippable import SkippableOptimizer
 from meshwright.runtime.seeds import derive_seed
 from meshwright.runtime.shards import Shard
 
@@ -21,7 +22,7 @@ def round_stochastically(values: Tensor, generator: torch.Generator) -> Tensor:
     return bits.bitwise_and_(-(1 << 16)).view(torch.float32).bfloat16()
 
 
-class StochasticAdamW(torch.optim.Optimizer):
+class StochasticAdamW(SkippableOptimizer):
     """The moments are bfloat16 and are rounded in the same way."""
 
     def __init__(self, groups: Any, shards: Mapping[Tensor, Shard], seed: int, **defaults: Any) -> None:
@@ -34,6 +35,10 @@ class StochasticAdamW(torch.optim.Optimizer):
             for weight in group["params"]:
                 self._update(weight, group)
 
+    def forget_step(self) -> None:
+        for state in self.state.values():
+            state["step"] -= 1
+
     def _update(self, weight: Tensor, group: dict[str, Any]) -> None:
         state, shard = self.state[weight], self._shards[weight]
         if not state:
@@ -42,10 +47,10 @@ class StochasticAdamW(torch.optim.Optimizer):
             )
         step, (beta1, beta2) = int(state["step"].add_(1)), group["betas"]
         assert weight.grad is not None
-        grad = weight.grad.float()
-        mean = state["exp_avg"].float().lerp_(grad, 1 - beta1)
-        square = state["exp_avg_sq"].float().lerp_(grad.square(), 1 - beta2)
-        updated = weight.float().mul_(1 - group["lr"] * group["weight_decay"])
+        grad = weight.grad.float().mul_(self.factor)
+        mean = state["exp_avg"].float().lerp(grad, 1 - beta1)
+        square = state["exp_avg_sq"].float().lerp(grad.square(), 1 - beta2)
+        updated = weight.float().mul(1 - group["lr"] * group["weight_decay"])
         updated.addcdiv_(
             mean,
             (square / (1 - beta2**step)).sqrt_().add_(group["eps"]),
@@ -56,6 +61,5 @@ class StochasticAdamW(torch.optim.Optimizer):
             derive_seed(self._seed, step, shard.name, *shard.start)
         )
         for target, values in ((weight, updated), (state["exp_avg"], mean), (state["exp_avg_sq"], square)):
-            target.copy_(
-                round_stochastically(values, generator) if target.dtype == torch.bfloat16 else values
-            )
+            is_rounded = target.dtype == torch.bfloat16
+            self.store(target, round_stochastically(values, generator) if is_rounded else values)

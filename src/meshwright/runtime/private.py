@@ -51,7 +51,7 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
-def foreach_mul_(tensors: list[torch.Tensor], factor: float) -> None:
+def foreach_mul_(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
@@ -139,9 +139,9 @@ def _accumulate_zeros(group: Any) -> None:
         patch(weight, weight.to_accumulated_grad_if_needed)
 
 
-def set_grad_scale(optimizer: torch.optim.Optimizer, divisor: torch.Tensor) -> None:
-    """Have a fused optimizer divide the gradients as it reads them, as `GradScaler` does."""
-    optimizer.grad_scale = divisor  # type: ignore[attr-defined]
+def scale_or_skip(optimizer: Any, divisor: torch.Tensor, skips: torch.Tensor) -> None:
+    """Have a fused optimizer divide the gradients as it reads them, or skip, as `GradScaler` does."""
+    optimizer.grad_scale, optimizer.found_inf = divisor, skips
 
 
 def init_fake_process_group(rank: int, world_size: int) -> None:

@@ -145,13 +145,14 @@ def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> T
 
         trace.weights = check("weights", job.model.shards)
         for batch in job.batches(min(steps, resolved.total_steps)):
-            totals = job.compute_gradients(batch)
+            queued = job.compute_gradients(batch)
             if not trace.losses:
                 scaled = [
-                    replace(s, local=gradient_of(s) * totals.scale) for s in job.model.weights.trainable
+                    replace(s, local=gradient_of(s) * queued.scale) for s in job.model.weights.trainable
                 ]
                 trace.gradients = check("gradients", scaled)
-            job.update(batch, totals)
+            job.update(queued)
+            job.finish_step(batch, totals := queued.on_host)
             trace.batches.append(_digests(job, batch))
             trace.losses.append(totals.loss + (totals.aux_loss or 0))
             trace.norms.append(totals.grad_norm)

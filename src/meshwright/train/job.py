@@ -1,7 +1,6 @@
 """An assembled job on one rank: the model, the task, the data and the optimizers, and one step of them."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +22,7 @@ from meshwright.train.passes import Passes
 from meshwright.train.reference import build_reference
 from meshwright.train.resolve import Resolved
 from meshwright.train.task import Task
+from meshwright.train.totals import DeviceTotals, Totals
 
 logger = logging.getLogger(__name__)
 
@@ -34,25 +34,6 @@ class Progress:
     position: Position
     step: int = 0
     tokens: int = 0
-
-
-@dataclass(frozen=True)
-class Totals:
-    """What all ranks agree on once a step's gradients are summed."""
-
-    loss: float
-    aux_loss: float | None
-    grad_norm: float
-    scale: float
-    """Turns the summed gradients into those of the mean loss. 0 if the batch has no weight."""
-    tokens: int
-    lr: float
-    flags: list[bool]
-    """Each is set if any rank set it."""
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.grad_norm)
 
 
 class Job:
@@ -99,48 +80,38 @@ class Job:
             self.runtime.device,
         )
 
-    def compute_gradients(self, batch: Batch, flags: Callable[[], Sequence[bool]] = tuple) -> Totals:
-        """Forward, backward, and the step's one exchange of numbers, which also carries the `flags`."""
+    def compute_gradients(self, batch: Batch, flags: Callable[[], Sequence[bool]] = tuple) -> DeviceTotals:
+        """Queue forward, backward, and the step's one exchange of numbers, which also carries the `flags`."""
         step, weights, runtime = self.progress.step + 1, self.model.weights, self.runtime
         self._buffers_before = [
             (s.local, s.local.clone()) for s in weights.buffers if s.name not in weights.transient
         ]
         outcome = self.passes.run(batch, step, "train", self.metrics)
         weights.collect_gradients()
-        squares = sum_of_squares((gradient_of(s) for s in weights.trainable if s.owner), runtime.device)
-        rate = self.optimizers.go_to(step)
-        is_first = runtime.mesh.dp.rank == runtime.mesh.sequence.rank == 0  # Of its pipeline rank.
-        known = [outcome.tokens, is_first and (rate or 0), is_first and rate is not None, *flags()]
-        numbers = torch.cat([outcome.sums, squares[None], outcome.sums.new_tensor(known)])
-        loss, aux, weight, has_aux, square, tokens, rates, raters, *raised = runtime.all_reduce(
-            numbers, "sum"
-        ).tolist()
-        # Ranks along tp and cp each added the same loss.
-        scale = 1 / (weight * runtime.mesh.sequence.size) if weight else 0.0
-        return Totals(
-            loss=loss / weight if weight else math.nan,
-            aux_loss=aux / weight if has_aux and weight else None,
-            grad_norm=math.sqrt(square) * scale if weight else 0.0,
-            scale=scale,
-            tokens=int(tokens),
-            lr=rate if rate is not None else rates / max(raters, 1),
-            flags=[count > 0 for count in raised],
+        is_logged = step % self.config.log.every == 0 or step == self.resolved.total_steps
+        return DeviceTotals(
+            runtime,
+            losses=outcome.sums,
+            squares=sum_of_squares((gradient_of(s) for s in weights.trainable if s.owner), runtime.device),
+            tokens=outcome.tokens,
+            rate=self.optimizers.go_to(step),
+            flags=flags(),
+            counts=self.model.provider.count_step(list(self.model.stages.values()), runtime),
+            metrics=self.metrics.reduce(runtime.mesh.world.group) if is_logged else None,
         )
 
-    def update(self, batch: Batch, totals: Totals) -> dict[str, Any]:
-        """Clip and apply the gradients, unless they are not finite, and return the step's line of metrics."""
-        progress, limit = self.progress, self.config.train.max_grad_norm
-        progress.step, progress.position = progress.step + 1, batch.draw.position
-        progress.tokens += totals.tokens
-        is_logged = progress.step % self.config.log.every == 0 or progress.step == self.resolved.total_steps
-        wait_for_metrics = self.metrics.reduce(self.runtime.mesh.world.group) if is_logged else None
-
-        applied = totals.is_finite and totals.scale != 0
-        if applied:
-            clip = min(limit / (totals.grad_norm + 1e-6), 1.0) if limit else 1.0
-            self.optimizers.step(totals.scale * clip)
+    def update(self, totals: DeviceTotals) -> None:
+        """Queue the clipped update. The device leaves it out if the gradients are not finite."""
+        if self.optimizers.skip_on_device or totals.on_host.is_applied:
+            self.optimizers.step(totals.gradient_factor(self.config.train.max_grad_norm), totals.applies)
             self.model.weights.publish()
         self.model.weights.clear_gradients()
+
+    def finish_step(self, batch: Batch, totals: Totals) -> dict[str, Any]:
+        """Move on to the next step, and return this one's line of metrics."""
+        progress, provider, applied = self.progress, self.model.provider, totals.is_applied
+        progress.step, progress.position = progress.step + 1, batch.draw.position
+        progress.tokens += totals.tokens
         for buffer, before in () if totals.is_finite else self._buffers_before:
             buffer.copy_(before)  # A running mean that took in a NaN would keep it for good.
 
@@ -149,14 +120,16 @@ class Job:
         if totals.aux_loss is not None:
             record["aux_loss"] = totals.aux_loss
         if not applied:
+            self.optimizers.forget_step()
             record["skipped"] = 1
             cause = (
                 "the batch has nothing to learn from" if totals.is_finite else "the gradient is not finite"
             )
             logger.warning("Step %d is skipped: %s. It held %s.", progress.step, cause, self._contents(batch))
-        extra = self.model.provider.after_step(list(self.model.stages.values()), self.runtime, applied)
-        if wait_for_metrics is not None:
-            extra |= self.metrics.compute(wait_for_metrics())
+        provider.step_counts = totals.counts
+        extra = provider.after_step(list(self.model.stages.values()), self.runtime, applied)
+        if totals.metrics is not None:
+            extra |= self.metrics.compute(totals.metrics)
             self.metrics.reset()
         return merged(record, extra)
 
@@ -185,7 +158,7 @@ class Job:
                 sums += self.passes.run(batch, self.progress.step, "evaluate", metrics).sums
             loss_and_weight = self.runtime.all_reduce(sums, "sum").cpu()[[0, 2]]
             all_sets += loss_and_weight
-            found = metrics.compute(metrics.reduce(self.runtime.mesh.world.group)())
+            found = metrics.compute(metrics.reduce(self.runtime.mesh.world.group).cpu())
             found = merged({"loss": (loss_and_weight[0] / loss_and_weight[1]).item()}, found)
             values |= {f"eval/{name}/{key}" if name else f"eval/{key}": value for key, value in found.items()}
         return {"eval/loss": (all_sets[0] / all_sets[1]).item(), **values} if values else {}

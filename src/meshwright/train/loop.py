@@ -12,6 +12,7 @@ from torch.profiler import record_function
 from meshwright.data.loader import Batch
 from meshwright.errors import RunError
 from meshwright.observe.profiler import Profiler
+from meshwright.train.garbage import collect_garbage, collector_paused
 from meshwright.train.guards import Guard
 from meshwright.train.job import Job
 from meshwright.train.reporting import Reporter
@@ -47,9 +48,10 @@ class Loop:
         job.optimizers.allocate()
         batches, record = job.batches(last_step), dict[str, Any]()
         preempted, stopped = False, self.notify("on_start")
-        while job.progress.step < last_step and not (preempted or stopped):
-            with self.profiler.step(job.progress.step + 1):
-                record, preempted, stopped = self._step(batches, last_step)
+        with collector_paused():
+            while job.progress.step < last_step and not (preempted or stopped):
+                with self.profiler.step(job.progress.step + 1):
+                    record, preempted, stopped = self._step(batches, last_step)
         saver.wait()
         job.runtime.barrier()
         is_done = job.progress.step >= job.resolved.total_steps
@@ -64,9 +66,13 @@ class Loop:
         with self._phase(step, "data"):
             batch = next(batches)
         with self._phase(step, "forward and backward"):
-            totals = job.compute_gradients(batch, lambda: (guard.stop_requested, saver.time_is_up()))
+            queued = job.compute_gradients(batch, lambda: (guard.stop_requested, saver.time_is_up()))
         with self._phase(step, "optimizer"):
-            record = job.update(batch, totals)
+            job.update(queued)
+        collect_garbage(step)  # An accelerator is still busy with the step.
+        with self._phase(step, "forward and backward"):
+            totals = queued.on_host
+            record = job.finish_step(batch, totals)
         preempted, by_time = totals.flags
         if self._evaluates(step):
             with self._phase(step, "evaluation"):
@@ -103,7 +109,8 @@ class Loop:
 
     def _interrupts_evaluation(self, step: int) -> bool:
         self.guard.phase(step, "evaluation")
-        return bool(self.job.runtime.all_reduce(self.guard.stop_requested, "max"))
+        collect_garbage()
+        return self.job.runtime.on_any_rank(self.guard.stop_requested)
 
     def _save(self, step: int, eval_loss: float | None, trusted: bool) -> bool:
         """After a skipped step the weights are not `trusted`: they may be the cause."""

@@ -91,7 +91,7 @@ class Passes:
         map_batch(lambda tensor: shapes.append((tensor.shape[1:], tensor.dtype)), batch.data)
         if self.resolved.datasets.corpus is not None:
             return tuple(shapes)
-        return tuple(self.runtime.all_gather_objects(tuple(shapes), "dp"))  # A collate may pad differently.
+        return tuple(self.runtime.all_gather_objects(tuple(shapes)))  # A collate may pad differently.
 
     def _refer(self, work: "_Work", count: int) -> None:
         """Run these stages, which are the frozen ones, over another model's micro-batches."""

@@ -40,7 +40,7 @@ def capture(job: Job, with_frozen: bool) -> tuple[list[Shard], dict[str, Any]]:
     mine = [map_tensors(lambda t: t.detach().cpu(), job.task.state_dict())] if reports else []
     (task,) = (state for states in runtime.all_gather_objects(mine) for state in states)
     # Metrics that are waiting for the next logging step belong to the run too.
-    pending = job.metrics.reduce(runtime.mesh.world.group)()
+    pending = job.metrics.reduce(runtime.mesh.world.group).cpu()
     packed, tensors = pack({"task": task, "metrics": pending}, runtime.is_main_process)
     return shards + tensors, {
         "config": job.config.model_dump(mode="json", exclude={"code"}),

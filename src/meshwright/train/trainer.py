@@ -181,7 +181,7 @@ class Trainer:
     def _notify(self, event: str, *args: Any) -> bool:
         for callback in self._resolved.code.callbacks:
             getattr(callback, event)(self, *args)
-        return self._has_callbacks and bool(self.runtime.all_reduce(self._stop_requested, "max"))
+        return self._has_callbacks and self.runtime.on_any_rank(self._stop_requested)
 
     def close(self) -> None:
         """Release the model, and the runtime if this trainer started it."""

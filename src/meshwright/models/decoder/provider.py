@@ -19,6 +19,7 @@ from meshwright.models.provider import ModelProvider, Stage
 from meshwright.parallel.tensor import TensorParallel
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
+from meshwright.runtime.transfer import upload
 from meshwright.weights.mappers import Mapper
 from meshwright.weights.source import Source
 
@@ -76,26 +77,32 @@ class DecoderProvider(ModelProvider):
     def mapper(self) -> Mapper:
         return family_mapper(self.arch)
 
-    def after_step(self, stages: Sequence[nn.Module], runtime: Runtime, applied: bool) -> dict[str, float]:
-        """Sum the experts' load over all ranks, move the balancing biases by it, and report it."""
+    def count_step(self, stages: Sequence[nn.Module], runtime: Runtime) -> torch.Tensor | None:
+        """[sparse layers, experts]: how many of this rank's tokens chose each."""
         if not self.arch.experts:
-            return {}
-        decoders = [stage for stage in stages if isinstance(stage, Decoder)]
-        row = {layer: index for index, layer in enumerate(self.arch.sparse_layers)}
-        load = torch.zeros(len(row), self.arch.experts, dtype=torch.int64, device=runtime.device)
-        for decoder in decoders:
+            return None
+        layers = self.arch.sparse_layers
+        load = torch.zeros(len(layers), self.arch.experts, dtype=torch.int64, device=runtime.device)
+        for decoder in _decoders(stages):
             if decoder.load is not None:
-                first = row[decoder.sparse_layers[0]]
+                first = layers.index(decoder.sparse_layers[0])
                 load[first : first + len(decoder.load)], decoder.load = decoder.load, None
-        self.last_load = load = runtime.all_reduce(load, "sum")
+        return load
+
+    def after_step(self, stages: Sequence[nn.Module], runtime: Runtime, applied: bool) -> dict[str, float]:
+        """Move the balancing biases by the experts' load, and report it."""
+        if self.step_counts is None:
+            return {}
+        self.last_load = load = self.step_counts.long()
         """[sparse layers, experts]: how many of the last step's tokens chose each."""
         if applied and self._job.model.balancing == "bias":
-            direction = (load.sum(1, keepdim=True) - load * self.arch.experts).sign()
-            for decoder in decoders:
+            direction = upload((load.sum(1, keepdim=True) - load * self.arch.experts).sign(), runtime.device)
+            for decoder in _decoders(stages):
                 for layer in decoder.sparse_layers:
                     bias = decoder.model.layers[str(layer)].mlp.gate.balancing_bias
-                    bias.add_(direction[row[layer]], alpha=self._job.model.balancing_bias_rate)
-        relative = (load * self.arch.experts / load.sum(1, keepdim=True).clamp(min=1)).cpu()
+                    row = self.arch.sparse_layers.index(layer)
+                    bias.add_(direction[row], alpha=self._job.model.balancing_bias_rate)
+        relative = load * self.arch.experts / load.sum(1, keepdim=True).clamp(min=1)
         return {
             "experts/max_load": relative.max().item(),
             "experts/min_load": relative.min().item(),
@@ -117,3 +124,7 @@ class DecoderProvider(ModelProvider):
     def flops_per_token(self, seq_len: int) -> float:
         layers = sum(self.arch.layer_flops(layer, seq_len) for layer in range(self.arch.layers))
         return layers + self.arch.head_flops
+
+
+def _decoders(stages: Sequence[nn.Module]) -> list[Decoder]:
+    return [stage for stage in stages if isinstance(stage, Decoder)]

@@ -77,12 +77,14 @@ def track_step(job: Job, batch: Batch, tracker: Tracker) -> Memory:
     """The peak of one step. What is not a rank's own weights, gradients or state counts as activations."""
     weights = job.model.weights
     weights.collect_gradients()  # Zeros: an update with them makes the state that every later step has.
-    job.optimizers.step(1.0)
+    job.optimizers.step(
+        *(torch.ones((), dtype=t, device=job.runtime.device) for t in (torch.float32, torch.bool))
+    )
     weights.clear_gradients()
     tracker.peak = tracker.live
     totals = job.compute_gradients(batch)
     gradients = bytes_of(shard.local.grad for shard in weights.trainable if shard.local.grad is not None)
-    job.update(batch, totals)
+    job.update(totals)
     parameters = [private.local_tensor(p) for stage in job.model.stages.values() for p in stage.parameters()]
     held = bytes_of([*parameters, *(shard.local for shard in job.model.shards)])
     state = bytes_of(shard.local for shard in job.optimizers.state())

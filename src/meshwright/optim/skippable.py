@@ -1,0 +1,18 @@
+"""The base of our own optimizers, which scale gradients and skip a step without the host knowing of it."""
+
+import torch
+from torch import Tensor
+
+
+class SkippableOptimizer(torch.optim.Optimizer):
+    factor: Tensor
+    """What the next step multiplies the gradients by."""
+    applies: Tensor
+    """If it is false, the next step leaves the weights and the state as they are."""
+
+    def store(self, target: Tensor, values: Tensor) -> None:
+        """Write `values` to `target`, unless the step is skipped."""
+        torch.where(self.applies, values, target, out=target)
+
+    def forget_step(self) -> None:
+        """The last step turned out to be skipped: undo what the host counted of it."""
