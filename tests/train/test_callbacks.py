@@ -4,8 +4,8 @@ import weakref
 import pytest
 
 import meshwright as mw
-from meshwright import LanguageTask
 from meshwright.checkpoint.folders import list_checkpoints
+from tests.support import tiny_job
 from tests.train import toys
 
 
@@ -72,13 +72,13 @@ def test_what_is_no_list_of_callbacks_is_refused(tmp_path, callbacks, message):
 def test_the_collector_runs_between_steps_and_never_within_one(tmp_path):
     states, cycles = [], []
 
-    class Littering(LanguageTask):
+    class Littering(mw.LanguageTask):
         def before_batch(self, batch, context):
             states.append((gc.isenabled(), sum(cycle() is not None for cycle in cycles)))
-            litter = Callback()
+            litter = mw.Callback()
             litter.itself = litter
             cycles.append(weakref.ref(litter))
 
-    Trainer(tiny_job(tmp_path, train={"steps": 3}), task=Littering()).fit()
+    mw.Trainer(tiny_job(tmp_path, train={"steps": 3}), task=Littering()).fit()
     assert len(states) > 3 and set(states) == {(False, 0)}
     assert gc.isenabled()
