@@ -1,5 +1,6 @@
 """Every use of torch's private API, so that a new torch release is checked in one place."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -190,3 +191,23 @@ def greet_only_other_ranks(stage: Any) -> None:
     schedule one is on the same rank, and torch 2.11's gloo cannot send there."""
     original = stage._get_init_p2p_neighbors_ops
     stage._get_init_p2p_neighbors_ops = lambda: [op for op in original() if op.group_peer != stage.group_rank]
+
+
+@functools.cache
+def mend_compiled_functions() -> None:
+    """In torch 2.11 a compiled `autograd.Function` also returns its forward's intermediates. If the result is
+    one of them, as after an in-place operator or a cast that changes nothing, its gradient is silently zero.
+    torch 2.13 leaves such aliases out, with an option that 2.11 has but does not set."""
+    if torch.__version__ >= "2.13":
+        return
+    from torch._dynamo.variables import higher_order_ops as tracing
+
+    original: Any = tracing.speculate_subgraph_with_auto_output_flattening
+
+    def speculate(*args: Any, **options: Any) -> Any:
+        is_function = args[4:5] == (tracing.AutogradFunctionApplyVariable._HOP_NAME,)
+        if is_function and options.get("allow_side_effects"):  # Only its forward allows them.
+            options["filter_aliased_intermediates"] = True
+        return original(*args, **options)
+
+    tracing.speculate_subgraph_with_auto_output_flattening = speculate

@@ -19,7 +19,7 @@ from meshwright.runtime import device as devices
 from meshwright.runtime import hosts, recorder, seats
 from meshwright.runtime.environment import Place, find_place
 from meshwright.runtime.mesh import Axis, Groups, Mesh, build_mesh
-from meshwright.runtime.private import abort_process_groups, forget_meshes
+from meshwright.runtime.private import abort_process_groups, forget_meshes, mend_compiled_functions
 
 Value = TypeVar("Value", int, float, list, tuple, torch.Tensor)
 Over = Axis | str | dist.ProcessGroup | None
@@ -173,6 +173,7 @@ def start_runtime(config: Config | DistributedConfig | None = None) -> Runtime:
     layout = layout.resolve(world_size)
     device = devices.claim_device(layout.device, place)
     backend = devices.choose_backend(layout.backend, device)
+    mend_compiled_functions()
     owns_world = world_size > 1 and not adopted
     timeout = timedelta(seconds=layout.timeout_sec)
     if owns_world:
