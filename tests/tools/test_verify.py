@@ -103,3 +103,14 @@ def test_a_flipped_routing_choice_is_reported_and_is_no_fault():
 )
 def test_a_flip_excuses_nothing_else(found):
     assert not judge("ep 2", trace(), found).passed
+
+
+@pytest.mark.parametrize(("errors", "passes"), [([0.02, 0, 0], True), ([0.02, 0.1, 0.1], False)])
+def test_rounding_may_swamp_one_vector_but_not_all(errors, passes):
+    vectors = {
+        f"norm {n}": Difference(*pair) for n, pair in enumerate(zip(errors, [0.02, 0.1, 0.1], strict=True))
+    }
+    gradients = {"matrix": Difference(0.01, 1.0), **vectors}
+    found = Trace(gradients=gradients, losses=[3.0], norms=[1.0], vectors=set(vectors))
+    checks = judge_kernels("one process", Arithmetic("bfloat16"), found, found).checks
+    assert all(check.passed for check in checks) == passes

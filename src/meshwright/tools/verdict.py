@@ -1,19 +1,20 @@
 """Judging two traces of a job against the promise, and the table that shows it."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 TOLERANCE = 1e-4
 _NOISE = 1e-7  # float32's resolution. Beside the whole gradient, a smaller one is rounding and nothing else.
-# By precision, and by whether the model has experts: the limits of the whole gradient and of each tensor's.
-# They are 1.5 to 3 times the most that sound runs gave; docs/layouts.md has those figures.
+# By precision, and by whether the model has experts: the limits of the whole gradient and of each matrix's.
+# They are about twice the most that sound runs gave; docs/layouts.md has those figures.
 KERNEL_LIMITS = {
     ("float32", False): (TOLERANCE, TOLERANCE),
-    ("float32", True): (0.15, 0.5),  # One flipped routing choice is as large in any precision.
-    ("bfloat16", False): (0.15, 0.3),
-    ("bfloat16", True): (0.15, 0.5),
-    ("float8", False): (0.8, 2.5),
-    ("float8", True): (0.8, 2.5),
+    ("float32", True): (0.2, 0.5),  # One flipped routing choice is as large in any precision.
+    ("bfloat16", False): (0.2, 0.3),
+    ("bfloat16", True): (0.2, 0.5),
+    ("float8", False): (0.8, 1.5),
+    ("float8", True): (0.8, 1.5),
 }
 LOSS_LIMITS = {"float32": 1e-3, "bfloat16": 1e-2, "float8": 0.1}
 _SMALL = 1e-3  # A tensor's gradient below this share of the whole is judged as if it had that size.
@@ -44,6 +45,8 @@ class Trace:
     norms: list[float] = field(default_factory=list)
     loads: list[list[list[int]]] = field(default_factory=list)
     """[sparse layers][experts]"""
+    vectors: set[str] = field(default_factory=set)
+    """The parameters with one dim, such as norms' weights and biases."""
 
 
 @dataclass(frozen=True)
@@ -187,13 +190,12 @@ def judge(layout: str, expected: Trace, found: Trace) -> Verdict:
 def judge_kernels(place: str, arithmetic: Arithmetic, expected: Trace, found: Trace) -> KernelVerdict:
     has_experts = any("expert" in name for name in found.gradients)
     whole_limit, tensor_limit = KERNEL_LIMITS[arithmetic.precision, has_experts]
-    whole = Difference(
-        math.hypot(*(difference.error for difference in found.gradients.values())),
-        math.hypot(*(difference.size for difference in found.gradients.values())),
-    )
-    gradients = {
-        name: replace(d, size=max(d.size, _SMALL * whole.size)) for name, d in found.gradients.items()
-    }
+    whole = _joined(found.gradients.values())
+    gradients = {name: d for name, d in found.gradients.items() if name not in found.vectors}
+    # A vector's gradient is a sum of terms that nearly cancel, so rounding can swamp a single one.
+    if vectors := [d for name, d in found.gradients.items() if name in found.vectors]:
+        gradients["the vectors together"] = _joined(vectors)
+    gradients = {name: replace(d, size=max(d.size, _SMALL * whole.size)) for name, d in gradients.items()}
     loss_limit = LOSS_LIMITS[arithmetic.precision]
     checks = [
         _tensors("gradients", gradients, tensor_limit),
@@ -201,6 +203,10 @@ def judge_kernels(place: str, arithmetic: Arithmetic, expected: Trace, found: Tr
         _numbers("loss in step 1", found.losses[0], expected.losses[0], expected.norms[0], loss_limit),
     ]
     return KernelVerdict(place, arithmetic, checks)
+
+
+def _joined(parts: Collection[Difference]) -> Difference:
+    return Difference(math.hypot(*(part.error for part in parts)), math.hypot(*(part.size for part in parts)))
 
 
 def _numbers(what: str, found: float, expected: float, expected_norm: float, limit: float) -> Check:
