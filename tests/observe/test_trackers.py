@@ -74,13 +74,27 @@ def test_mlflow_continues_one_run(tmp_path):
     assert run.data.tags["train.micro_batch_size"] == "3"
 
 
+def _wandb_losses(path):
+    """Older releases read their files in Python, and newer ones with a command."""
+    try:
+        from wandb.proto.wandb_internal_pb2 import Record
+        from wandb.sdk.internal.datastore import DataStore
+    except ImportError:
+        command = [sys.executable, "-m", "wandb", "leet", "history", path, "--keys", "loss"]
+        return {row["_step"]: row["loss"] for row in json.loads(subprocess.check_output(command))["rows"]}
+    (store := DataStore()).open_for_scan(str(path))
+    rows = [
+        {
+            item.key or item.nested_key[0]: json.loads(item.value_json)
+            for item in Record.FromString(data).history.item
+        }
+        for data in iter(store.scan_data, None)
+    ]
+    return {row["_step"]: row["loss"] for row in rows if "loss" in row}
+
+
 def test_wandb_continues_one_run(tmp_path):
     import wandb
-
-    def ask(*arguments):
-        return json.loads(
-            subprocess.check_output([sys.executable, "-m", "wandb", "leet", *map(str, arguments)])
-        )
 
     try:
         losses = _crash_and_resume(tmp_path, {"trackers": ["wandb"], "project": "toys"})
@@ -88,8 +102,7 @@ def test_wandb_continues_one_run(tmp_path):
         wandb.teardown()
     first, second = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert first.name == second.name
-    found = [ask("history", path, "--keys", "loss") for path in (first, second)]
-    assert {row["_step"]: row["loss"] for part in found for row in part["rows"]} == losses
+    assert _wandb_losses(first) | _wandb_losses(second) == losses
 
 
 class Notebook(mw.Tracker):
