@@ -25,6 +25,11 @@ def stall(peer_is_dead=False):
     library().null_stall(2 if peer_is_dead else 1)
 
 
+def fail_an_assert():
+    """As `stall`, and a query of an event reports a device-side assert. NCCL's watchdog makes those."""
+    library().null_stall(3)
+
+
 @contextlib.contextmanager
 def tracing(path):
     """Write every launch, collective, event and wait to `path`, for `traces.read_trace`."""

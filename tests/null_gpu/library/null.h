@@ -21,7 +21,7 @@ void enqueue(void* stream, std::function<bool()> try_finish);
 void finish(void* stream);
 void launched(void* stream, const char* name, double flops = 0);
 
-enum Stall { running, hung, peer_dead };
+enum Stall { running, hung, peer_dead, assert_failed };
 Stall stall();
 
 bool reserve_memory(size_t bytes);  // False if the device is full.

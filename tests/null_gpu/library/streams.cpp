@@ -180,6 +180,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return cudaSuccess;
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  if (stalled == null::assert_failed) return cudaErrorAssert;
   return !stalled && is_reached(recorded(event)) ? cudaSuccess : cudaErrorNotReady;
 }
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
