@@ -28,14 +28,15 @@ IDLE = {"waiting": False, "on_device": False}
         ([{}, {"collectives": 499}, {}], "Rank 1 on node is stuck"),
         ([{}, {}, {}], "Every rank has queued 500 collectives and waits for its device"),
         ([{}, {}, {"time": 0}], "Rank 2 on node does not answer"),
-        ([{"time": 0}, IDLE, {}], "Rank 1 on node waits for no other"),
+        ([{"time": 0}, IDLE, {}], "Rank 1 on node is stuck"),
+        ([{"time": 0}, {}, {"time": 0}], "Other ranks that do not answer: 2."),
     ],
-    ids=["idle", "other stage", "two idle", "behind", "device", "silent", "silent and idle"],
+    ids=["idle", "other stage", "two idle", "behind", "device", "silent", "silent and idle", "two silent"],
 )
 def test_the_report_names_the_rank_that_the_others_wait_for(tmp_path, ranks, report):
     for rank, changes in enumerate(ranks):
         (tmp_path / f"{rank}.json").write_text(json.dumps(vars(replace(WAITS, rank=rank, **changes))))
-    assert report in Watchdog(tmp_path, 0, len(ranks), 60).describe_hang()
+    assert report in Watchdog(tmp_path, 0, len(ranks), 60, dumps="nccl-").describe_hang()
 
 
 def test_the_clock_counts_late_ticks_and_leaves_out_a_suspension(monkeypatch):

@@ -116,7 +116,8 @@ class Watchdog:
     def describe_hang(self) -> str:
         posted = [self._read(rank) for rank in range(self._world_size)]
         head = f"{NO_PROGRESS} for distributed.timeout_sec={self._timeout:g}."
-        report = f"{head} {_blame(posted, self._status(), time.time() - self._timeout / 2)}"
+        blame = _blame(posted, self._status(), time.time() - self._timeout / 2, self._dumps is not None)
+        report = f"{head} {blame}"
         if self._dumps is None:
             return report
         folder, prefix = os.path.split(self._dumps)
@@ -216,7 +217,7 @@ class Watchdog:
             return None
 
 
-def _blame(posted: list[Status | None], own: Status, silent_since: float) -> str:
+def _blame(posted: list[Status | None], own: Status, silent_since: float, under_nccl: bool) -> str:
     """Name the rank that the others wait for: one that is silent, waits for nobody, or is furthest behind."""
 
     def furthest_behind(statuses: list[Status]) -> Status:
@@ -228,13 +229,18 @@ def _blame(posted: list[Status | None], own: Status, silent_since: float) -> str
     known = [status for status in posted if status is not None] or [own]
     silent = [status for status in known if status.time < silent_since]
     idle = [status for status in known if not status.waiting and status.time >= silent_since]
-    stuck = furthest_behind(silent or idle or known)
+    # Inductor launches kernels with the GIL held, so a healthy rank is silent too once its queue is full.
+    stuck = furthest_behind((idle or silent if under_nccl else silent or idle) or known)
     who = f"Rank {stuck.rank} on {stuck.host}"
     if silent:
         report = f"{who} does not answer; it was last seen {where(stuck)}."
-        if idle:  # A healthy rank is silent too if it waits for its device with the GIL held.
-            other = furthest_behind(idle)
-            report += f" Rank {other.rank} on {other.host} waits for no other, {where(other)}:\n{other.stack}"
+        if stuck in idle:
+            report = f"{who} is stuck {where(stuck)}:\n{stuck.stack}"
+        if others := [str(status.rank) for status in silent if status is not stuck]:
+            listed = ", ".join(others[:16]) + (f" and {len(others) - 16} more" if len(others) > 16 else "")
+            report += f"\nOther ranks that do not answer: {listed}."
+            if under_nccl:
+                report += " A rank that waits for its device in compiled code cannot answer."
         return report
     if None in posted and len(known) > 1 and stuck.waiting:
         return f"Rank {posted.index(None)} does not answer; the others wait {where(stuck)}."
