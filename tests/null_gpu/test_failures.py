@@ -68,6 +68,7 @@ def test_an_elastic_job_loses_a_node_and_finishes_the_same_run(tmp_path, monkeyp
             node.process.kill()
     assert (lost.status, left.status) == (-signal.SIGKILL, 0), left.output
     assert re.search("Rank 1 lost contact.*\nContinuing from the last checkpoint", left.output), left.output
+    assert "This rank was at" in (tmp_path / "run/logs/rank-1.log").read_text(), "The watchdog ended it."
     assert "sees only its own GPU" in lost.output
     with Trainer(reference := cpu_job(tmp_path / "cpu"), task=LanguageTask()) as trainer:
         trainer.fit()

@@ -23,7 +23,7 @@ def connect(world: dist.ProcessGroup, timeout: timedelta) -> dist.ProcessGroup:
         return world
     store, group, failure = world.get_group_store(), None, None
     try:  # A group of one shows a wrong interface at once. In the real one, the others would wait for it.
-        dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+        dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timeout)
     except RuntimeError as error:
         failure = error
     # This also brings the ranks together, so that the short timeout below covers only connecting.

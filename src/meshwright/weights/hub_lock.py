@@ -16,7 +16,7 @@ from meshwright.errors import InputError
 def taking_turns(repository: str) -> Iterator[None]:
     """If the body fails, the processes that waited for it raise the same error instead of each trying."""
     from huggingface_hub import constants
-    from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+    from huggingface_hub.utils import WeakFileLock
 
     folder = Path(constants.HF_HUB_CACHE, ".locks", f"models--{repository.replace('/', '--')}")
     note = folder / "meshwright.failure"
