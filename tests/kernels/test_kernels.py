@@ -1,9 +1,7 @@
-from functools import partial
-
 import pytest
 import torch
 
-from meshwright.kernels import attention, products
+from meshwright.kernels import attention, grouped, products
 from tests.reference import attention_case, plain_attention
 
 
@@ -53,12 +51,7 @@ def test_onednn_products_equal_plain_ones(sizes):
 
 
 @pytest.mark.parametrize(
-    "kernel",
-    [
-        products.grouped_linear,
-        products.looped_linear,
-        partial(products.looped_linear, onednn=torch.backends.mkldnn.is_available()),
-    ],
+    "kernel", [grouped.GROUPED_MM, grouped.looped(), grouped.looped(torch.backends.mkldnn.is_available())]
 )
 @pytest.mark.parametrize("counts", [[3, 0, 270], [0, 0, 0]])
 def test_grouped_products_take_odd_sizes_and_empty_groups(kernel, counts):
@@ -78,7 +71,7 @@ def test_the_gpu_grouped_product_needs_no_value_on_the_host():
         torch.empty(s, device="meta", dtype=torch.bfloat16, requires_grad=True)
         for s in ((40, 16), (4, 24, 16))
     )
-    out = products.grouped_linear(x, weights, torch.empty(4, device="meta", dtype=torch.int32))
+    out = grouped.GROUPED_MM(x, weights, torch.empty(4, device="meta", dtype=torch.int32))
     assert [g.shape for g in torch.autograd.grad(out, (x, weights), torch.empty_like(out))] == [
         x.shape,
         weights.shape,

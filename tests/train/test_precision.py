@@ -68,7 +68,7 @@ def test_all_blocks_and_batches_share_one_graph_without_breaks(tmp_path, monkeyp
         tmp_path / "a", arch, data={"eval": None}, train={"recompute": recompute, "global_batch_size": 8}
     )
     compiled = train(config.replace(train={"compile": True}))
-    assert (len(graphs), dict(counters["graph_break"])) == (1, {})
+    assert (len(graphs), dict(counters["graph_break"])) == (3, {})  # The block, and two for the loss.
     assert curve(compiled) == pytest.approx(
         curve(train(config.replace(run={"dir": str(tmp_path / "b")}))), rel=1e-4
     )
@@ -120,7 +120,4 @@ def _graphs_and_breaks(config):
 def test_spread_experts_compile_in_parts_without_breaks(tmp_path):
     sections = {"train": {"compile": True, "recompute": "full", "steps": 3}, "data": {"eval": None}}
     config = tiny_job(tmp_path, SPARSE | {"mlp_only_layers": []}, distributed={"ep": 2}, **sections)
-    assert launch(_graphs_and_breaks, 2, config)[0] == (
-        4,
-        {},
-    )  # The norms, attention, the router, the experts.
+    assert launch(_graphs_and_breaks, 2, config)[0] == (4 + 2, {})  # The last two are the loss.

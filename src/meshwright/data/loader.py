@@ -43,6 +43,8 @@ class MicroBatch:
     """Its rows in the rank's batch: first the real ones, then filler."""
     places: range
     """The real rows' places in the global batch."""
+    prepared: Any = None
+    """What the prefetch thread made of its rows."""
 
     @property
     def size(self) -> int:
@@ -139,6 +141,8 @@ class Loader:
     rank: int
     seed: int
     device: torch.device
+    prepare: Callable[[Any], Any] = lambda rows: None
+    """Called in the prefetch thread with each micro-batch's rows."""
 
     def batches(self, draws: Iterable[Draw]) -> Iterator[Batch]:
         if self.datasets.workers:
@@ -158,14 +162,19 @@ class Loader:
             with ThreadPoolExecutor(1, "prefetch") as pool:
                 ahead: deque[Any] = deque()
                 for draw in draws:
-                    ahead.append(pool.submit(self._pinned, draw))
+                    ahead.append(pool.submit(self._prefetched, draw))
                     if len(ahead) > _AHEAD:
                         yield ahead.popleft().result()
                 yield from (future.result() for future in ahead)
 
-    def _pinned(self, draw: Draw) -> Batch:
+    def _prefetched(self, draw: Draw) -> Batch:
         batch = self[draw]
-        return replace(batch, data={key: pinned(rows, self.device) for key, rows in batch.data.items()})
+        data = {key: pinned(rows, self.device) for key, rows in batch.data.items()}
+        parts = [
+            replace(part, prepared=self.prepare(take_rows(data, part.rows, batch.size)))
+            for part in batch.micro_batches
+        ]
+        return Batch(draw, data, parts)
 
     def __getitem__(self, draw: Draw) -> Batch:
         dealt = self.plan.deal(len(draw.picks), self.rank)

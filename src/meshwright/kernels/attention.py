@@ -14,6 +14,8 @@ from torch import Tensor
 
 from meshwright.runtime import private
 
+OPERATORS = ("attention", "_varlen_attn")
+"""The names under which the dispatcher sees these kernels."""
 _STRIP = 96  # The fewest queries that are worth a call of their own.
 
 

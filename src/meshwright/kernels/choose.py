@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,36 +11,67 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.config.hardware import data_sheet_flops
-from meshwright.kernels import products
+from meshwright.kernels import elementwise, products
 from meshwright.kernels.attention import Spans, cpu_attention, flash_attention, portable_attention
+from meshwright.kernels.cross_entropy import CrossEntropy, compiled_cross_entropy, in_place_cross_entropy
+from meshwright.kernels.grouped import GROUPED_MM, Grouped, looped
 from meshwright.runtime.device import is_accelerator
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """The functions that a model's arithmetic is made of, chosen once for a device and dtype."""
+    """The functions that a model's arithmetic is made of. The defaults work on any device, uncompiled."""
 
     matmul: products.Matmul = torch.mm
+    float32_product: products.Matmul = products.float32_product
+    add_product: Callable[[Tensor | None, Tensor, Tensor], Tensor] = products.add_product
     linear: Callable[[Tensor, Tensor], Tensor] = F.linear
     attention: Callable[[Tensor, Tensor, Tensor, Spans, int | None], Tensor] = portable_attention
-    grouped: Callable[[Tensor, Tensor, Tensor], Tensor] = products.looped_linear
+    grouped: Grouped = looped()  # noqa: RUF009
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor] = elementwise.rms_norm
+    swiglu: Callable[[Tensor, Tensor], Tensor] = elementwise.swiglu
+    rotate: Callable[[Tensor, Tensor, Tensor], Tensor] = elementwise.rotate
+    cross_entropy: CrossEntropy = in_place_cross_entropy
     loss_chunk: int = 4096
     """Tokens whose logits exist at once."""
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
-    if (
-        device.type == "cuda"
-        and dtype == torch.bfloat16
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    ):
-        return Kernels(attention=flash_attention, grouped=products.grouped_linear)
-    if device.type != "cpu":
+def choose_kernels(device: torch.device, dtype: torch.dtype, compiled: bool = False) -> Kernels:
+    kernels = _for_device(device, dtype)
+    if not compiled:
+        return kernels
+    return replace(
+        kernels,
+        rms_norm=elementwise.plain_rms_norm,
+        swiglu=elementwise.plain_swiglu,
+        rotate=elementwise.plain_rotate,
+        cross_entropy=compiled_cross_entropy(),
+    )
+
+
+def _for_device(device: torch.device, dtype: torch.dtype) -> Kernels:
+    if device.type == "cpu":
+        kernels = Kernels(attention=cpu_attention, loss_chunk=512)
+        if not _mkl_is_slow():
+            return kernels
+        return replace(
+            kernels,
+            matmul=products.onednn_matmul,
+            add_product=partial(products.add_product, matmul=products.onednn_matmul),
+            linear=products.onednn_linear,
+            grouped=looped(onednn=True),
+        )
+    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    if dtype != torch.bfloat16 or major < 8:
         return Kernels()
-    if _mkl_is_slow():
-        grouped = partial(products.looped_linear, onednn=True)
-        return Kernels(products.onednn_matmul, products.onednn_linear, cpu_attention, grouped, 512)
-    return Kernels(attention=cpu_attention, loss_chunk=512)
+    # Elsewhere `grouped_mm` is a loop that reads the groups' sizes from the device in every call.
+    grouped = GROUPED_MM if major in (9, 10) else looped()
+    return Kernels(
+        float32_product=products.half_to_float32_product,
+        add_product=products.add_half_product,
+        attention=flash_attention,
+        grouped=grouped,
+    )
 
 
 def _mkl_is_slow() -> bool:

@@ -1,34 +1,42 @@
-"""RMSNorm, SwiGLU and the rotary turn, each with a backward that is written out.
+"""RMSNorm, SwiGLU and the rotary turn: as plain formulas, which a compiler fuses, and written out.
 
-Autograd would keep an intermediate of each and pass over memory about twice as often. A compiled block takes
-the plain formula instead, since the compiler fuses it.
+Uncompiled, autograd would keep an intermediate of each formula and pass over memory about twice as often.
 """
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 
-class RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        # In half precision the statistics need float32, and accelerators have a kernel that does this.
-        if torch.compiler.is_compiling() or x.dtype != torch.float32:
-            return super().forward(x)
-        return _Norm.apply(x, self.weight, self.eps)
+def plain_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+def plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`x` is [tokens, heads, dim], and `cos` and `sin` are [tokens, 1, dim / 2]."""
+    halves, signs = x.unflatten(-1, (2, -1)), torch.arange(-1, 2, 2, device=x.device)[:, None]
+    return (halves * cos[:, None] + halves.flip(-2) * signs * sin[:, None]).flatten(
+        -2
+    )  # Fuses, unlike `cat`.
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    # In half precision the statistics need float32, and accelerators have a kernel that does this.
+    return _Norm.apply(x, weight, eps) if x.dtype == torch.float32 else plain_rms_norm(x, weight, eps)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up if torch.compiler.is_compiling() else _SwiGLU.apply(gate, up)
+    return _SwiGLU.apply(gate, up)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [tokens, heads, dim], and `cos` and `sin` are [tokens, 1, dim / 2]."""
-    if not torch.compiler.is_compiling():
-        return _Rotate.apply(x, cos, sin)
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    return _Rotate.apply(x, cos, sin)
 
 
 class _Norm(torch.autograd.Function):

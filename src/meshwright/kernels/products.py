@@ -1,20 +1,21 @@
-"""Matrix products through oneDNN, and grouped products for experts."""
+"""Matrix products: through oneDNN, and summed in float32."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.runtime import private
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
+OPERATORS = ("mm", "addmm", "matmul", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "grouped", "convolution")
+"""The names under which the dispatcher sees products."""
 _SMALL = 1 << 22  # Multiplications below which oneDNN's set-up costs more than it saves.
 
 
-def _onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
+def plain_onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """For use inside another operator. `onednn_matmul` is the one that can be traced."""
     if a.dtype != torch.float32 or a.numel() * b.shape[1] < _SMALL:
         return a @ b
     if not (b.is_contiguous() or b.T.is_contiguous()):  # oneDNN takes a very slow path for other strides.
@@ -26,7 +27,7 @@ def _onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 _library = torch.library.Library("meshwright", "FRAGMENT")
 _library.define("matmul(Tensor a, Tensor b) -> Tensor")
-_library.impl("matmul", _onednn_matmul, "CPU")
+_library.impl("matmul", plain_onednn_matmul, "CPU")
 torch.library.register_fake(
     "meshwright::matmul", lambda a, b: a.new_empty(a.shape[0], b.shape[1]), lib=_library
 )
@@ -58,65 +59,26 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return _Linear.apply(x, weight)
 
 
-def _groups(ends: Tensor) -> Iterator[slice]:
-    return itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
+def float32_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, not rounded to their dtype."""
+    return a.float() @ b.float()
 
 
-def _padded(rows: Tensor) -> Tensor:
-    """oneDNN builds a kernel for each new size, so a group's length is rounded up."""
-    extra = -len(rows) % 32 if len(rows) > 32 else 0
-    return F.pad(rows, (0, 0, 0, extra)) if extra else rows
+def half_to_float32_product(a: Tensor, b: Tensor) -> Tensor:
+    """The same for half precision on CUDA, where cuBLAS needs no copies for it."""
+    return torch.mm(a, b, out_dtype=torch.float32)
 
 
-@torch.library.custom_op("meshwright::grouped", mutates_args=())
-def _grouped(x: Tensor, weights: Tensor, ends: Tensor, onednn: bool) -> Tensor:
-    out = x.new_empty(len(x), weights.shape[1])
-    for group, weight in zip(_groups(ends), weights, strict=True):
-        if onednn:
-            out[group] = _onednn_matmul(_padded(x[group]), weight.T)[: group.stop - group.start]
-        else:
-            torch.mm(x[group], weight.T, out=out[group])
-    return out
+def add_product(total: Tensor | None, a: Tensor, b: Tensor, matmul: Matmul = torch.mm) -> Tensor:
+    """`total + a @ b` in float32, in place. None stands for zeros."""
+    if total is None:
+        return matmul(a, b).float()
+    is_plain = matmul is torch.mm and a.dtype == torch.float32
+    return total.addmm_(a, b) if is_plain else total.add_(matmul(a, b))
 
 
-@torch.library.custom_op("meshwright::grouped_weight_gradient", mutates_args=())
-def _grouped_weight_gradient(grad: Tensor, x: Tensor, ends: Tensor, onednn: bool) -> Tensor:
-    out = x.new_empty(len(ends), grad.shape[1], x.shape[1])
-    for index, group in enumerate(_groups(ends)):
-        if onednn:
-            out[index] = _onednn_matmul(_padded(grad[group]).T, _padded(x[group]))
-        else:
-            torch.mm(grad[group].T, x[group], out=out[index])
-    return out
-
-
-def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.onednn = inputs[3]
-
-
-def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weights, ends), grad = ctx.saved_tensors, grad.contiguous()
-    grad_x = _grouped(grad, weights.mT, ends, ctx.onednn) if ctx.needs_input_grad[0] else None
-    grad_weights = _grouped_weight_gradient(grad, x, ends, ctx.onednn) if ctx.needs_input_grad[1] else None
-    return grad_x, grad_weights, None, None
-
-
-_grouped.register_autograd(_grouped_backward, setup_context=_save_grouped)
-_grouped.register_fake(lambda x, weights, *_: x.new_empty(x.shape[0], weights.shape[1]))
-_grouped_weight_gradient.register_fake(lambda g, x, ends, _: x.new_empty(len(ends), g.shape[1], x.shape[1]))
-
-
-def looped_linear(x: Tensor, weights: Tensor, ends: Tensor, onednn: bool = False) -> Tensor:
-    """`grouped_linear` one group at a time. Unlike torch's, it compiles in float32 and can use oneDNN."""
-    return _grouped(x, weights, ends, onednn)
-
-
-def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Rows `ends[i - 1]:ends[i]` of `x` times `weights[i].T`. `ends` is int32 and ends at `len(x)`."""
-    multiple = 16 // x.element_size()  # `grouped_mm` wants strides in multiples of 16 bytes.
-    extra_out, extra_in = -weights.shape[1] % multiple, -weights.shape[2] % multiple
-    if extra_out or extra_in:
-        x, weights = F.pad(x, (0, extra_in)), F.pad(weights, (0, extra_in, 0, extra_out))
-    out = F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
-    return out[:, :-extra_out] if extra_out else out
+def add_half_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """`add_product` for half precision on CUDA, where cuBLAS writes float32 with no rounded copy between."""
+    if total is None:
+        return half_to_float32_product(a, b)
+    return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)

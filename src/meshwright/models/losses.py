@@ -39,20 +39,21 @@ class _CrossEntropy(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden) if wants_hidden else None
         grad_weight = None
         loss = hidden.new_zeros((), dtype=torch.float32)
-        is_mine = ((targets >= 0) & (targets < len(weight))).float()[:, None]
-        targets = targets.clamp(0, len(weight) - 1)[:, None]
+        over_ranks = None if axis.size == 1 else lambda mine: gather_over(mine[None], axis).logsumexp(0)
         for start in range(0, len(hidden), kernels.loss_chunk):
             chunk = slice(start, start + kernels.loss_chunk)
-            log_probs = _log_softmax_(kernels.matmul(hidden[chunk], weight.T).float(), axis)
-            loss -= (log_probs.gather(1, targets[chunk]) * is_mine[chunk]).sum()
-            if not (wants_hidden or wants_weight):
-                continue
-            grad = log_probs.exp_().scatter_add_(1, targets[chunk], -is_mine[chunk]).to(hidden.dtype)
-            if grad_hidden is not None:
+            part, grad = kernels.cross_entropy(
+                kernels.matmul(hidden[chunk], weight.T),
+                targets[chunk],
+                over_ranks,
+                wants_hidden or wants_weight,
+            )
+            loss += part
+            if grad is not None and grad_hidden is not None:
                 grad_hidden[chunk] = kernels.matmul(grad, weight)
-            if wants_weight:
-                grad_weight = _add_product_(grad_weight, grad.T, hidden[chunk], kernels)
-            del log_probs, grad  # Or two chunks' logits would exist at once.
+            if grad is not None and wants_weight:
+                grad_weight = kernels.add_product(grad_weight, grad.T, hidden[chunk])
+            del grad  # Or two chunks' logits would exist at once.
         if wants_weight:
             grad_weight = torch.zeros_like(weight) if grad_weight is None else grad_weight.to(weight.dtype)
         ctx.save_for_backward(grad_hidden, grad_weight)
@@ -63,24 +64,6 @@ class _CrossEntropy(torch.autograd.Function):
         # Never in place: zero-bubble schedules call this twice.
         grads = [None if grad is None else grad * scale for grad in ctx.saved_tensors]
         return *grads, None, None, None
-
-
-def _add_product_(total: Tensor | None, a: Tensor, b: Tensor, kernels: Kernels) -> Tensor:
-    """`total + a @ b` in float32, in place."""
-    if total is None:
-        return kernels.matmul(a, b).float()
-    is_plain = kernels.matmul is torch.mm and a.dtype == torch.float32
-    return total.addmm_(a, b) if is_plain else total.add_(kernels.matmul(a, b))
-
-
-def _log_softmax_(logits: Tensor, axis: Axis) -> Tensor:
-    """In place, over the vocabulary of all ranks."""
-    corner = logits[:, 0].clone()
-    log_probs = torch.log_softmax(logits, dim=1, out=logits)
-    if axis.size == 1:
-        return log_probs
-    mine = corner - log_probs[:, 0]  # The log-sum-exp of this rank's logits.
-    return log_probs.add_((mine - gather_over(mine[None], axis).logsumexp(0))[:, None])
 
 
 def token_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, kernels: Kernels) -> Tensor:

@@ -125,6 +125,14 @@ class ModelProvider:
         """From the names in the model's files to the model's own. Export uses its inverse."""
         return None
 
+    def prepare_inputs(self, inputs: Any, runtime: Runtime, earlier: Any = None) -> Any:
+        """Called once for each micro-batch with the task's inputs. Returns those that the stages get.
+
+        With the built-in data it is first called in the prefetch thread, with the micro-batch's rows on the
+        host. What it returned there comes back as `earlier`, and holds unless the task changed the rows.
+        """
+        return inputs
+
     def count_step(self, stages: Sequence[nn.Module], runtime: Runtime) -> torch.Tensor | None:
         """Called on every rank after a step's backward. Returns numbers on the device, of one shape on all
         ranks, which travel with the step's totals and so reach `step_counts` without a read of their own."""

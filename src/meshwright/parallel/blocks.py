@@ -1,6 +1,6 @@
 """A model's repeated blocks: finding them, recomputing them and compiling them.
 
-Both wrap a block's `forward` in place, so that no wrapper appears in a name.
+Both wrap a block's methods in place, so that no wrapper appears in a name.
 """
 
 import functools
@@ -10,21 +10,16 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from meshwright.kernels import attention, products
+from meshwright.kernels.compiling import compile_function
 from meshwright.parallel.splits import holds_experts
-from meshwright.runtime.private import mark_rows_dynamic
+from meshwright.runtime.mesh import Mesh
+from meshwright.runtime.private import COLLECTIVE_OPERATORS
 
-# Costly to run again. `topk` is kept so that backward sees the routing that forward chose.
-_KEPT = (
-    "mm",
-    "addmm",
-    "matmul",
-    "_grouped_mm",
-    "grouped",
-    "attention",
-    "_varlen_attn",
-    "topk",
-    "convolution",
-)
+# What `selective` does not run again. `topk` is among them so that backward sees the routing of forward.
+KEPT_OPERATORS = frozenset({*products.OPERATORS, *attention.OPERATORS, *COLLECTIVE_OPERATORS, "topk"})
+Part = tuple[nn.Module, str]
+"""A method of a module."""
 
 
 def repeated_blocks(module: nn.Module) -> list[nn.Module]:
@@ -42,58 +37,53 @@ def _is_block(module: nn.Module) -> bool:
     return is_called and any(next(child.parameters(), None) is not None for child in module.children())
 
 
-def around_experts(block: nn.Module) -> list[nn.Module]:
-    """The largest parts of a block that do not enclose its experts, and the experts themselves."""
+def parts_of(block: nn.Module, mesh: Mesh) -> list[Part]:
+    """What is compiled, and selectively recomputed, as one. A block may name them as its `traced_parts`."""
+    if (parts := getattr(block, "traced_parts", None)) is not None:
+        return parts
+    return [(part, "forward") for part in (_around_experts(block) if mesh.stage.size > 1 else [block])]
+
+
+def _around_experts(block: nn.Module) -> list[nn.Module]:
+    """The largest parts of a block that do not enclose its experts, and the experts themselves.
+
+    Exchanging tokens and gathering experts cannot be traced. Nor can `selective` replay them: it goes by the
+    count of operators, and the experts' FSDP unit runs others the second time.
+    """
     if holds_experts(block) or not any(map(holds_experts, block.modules())):
         return [block]
-    return [part for child in block.children() for part in around_experts(child)]
+    return [part for child in block.children() for part in _around_experts(child)]
 
 
-def recompute_and_compile(block: nn.Module, mode: str, compiled: bool, experts_are_spread: bool) -> None:
-    """Exchanging tokens and gathering experts cannot be traced, so spread experts are compiled in parts."""
-    parts = around_experts(block) if experts_are_spread else [block]
-    recomputes_last = mode == "full" and len(parts) > 1
-    if not recomputes_last:
-        recompute(block, mode)
-    for part in parts if compiled else ():
-        compile_block(part)
-    if recomputes_last:
+def recompute_and_compile(block: nn.Module, mode: str, compiled: bool, mesh: Mesh) -> None:
+    parts = parts_of(block, mesh)
+    recomputes_whole = mode == "full" and len(parts) > 1
+    for module, method in parts:
+        if not recomputes_whole:
+            recompute(module, mode, method)
+        if compiled:
+            setattr(module, method, compile_function(getattr(module, method), mesh.sequence.size > 1))
+    if recomputes_whole:
         recompute(block, mode)
 
 
 def _keep_products(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     name = op.__name__.partition(".")[0]
-    kept = name in _KEPT or name.startswith("_scaled_dot_product")
+    kept = name in KEPT_OPERATORS or name.startswith("_scaled_dot_product")
     return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def recompute(block: nn.Module, mode: str) -> None:
+def recompute(block: nn.Module, mode: str, method: str = "forward") -> None:
     """Drop the block's activations after forward: all of them (`full`), or the cheap ones (`selective`)."""
     if mode == "none":
         return
-    if mode == "selective" and len(parts := around_experts(block)) > 1:
-        # It replays operators by count, and the FSDP unit of the experts runs others the second time.
-        for part in parts:
-            recompute(part, mode)
-        return
-    forward, options = block.forward, dict[str, Any](use_reentrant=False)
+    function, options = getattr(block, method), dict[str, Any](use_reentrant=False)
     if mode == "selective":
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, _keep_products)
 
     def recomputing(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(forward, *args, **options, **kwargs)
+            return function(*args, **kwargs)
+        return checkpoint(function, *args, **options, **kwargs)
 
-    block.forward = recomputing
-
-
-def compile_block(block: nn.Module) -> None:
-    """Blocks of one class share one compiled graph, so compile time does not grow with depth."""
-    compiled = torch.compile(block.forward)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        mark_rows_dynamic((args, kwargs))  # Micro-batches differ in rows, tokens and documents.
-        return compiled(*args, **kwargs)
-
-    block.forward = forward
+    setattr(block, method, recomputing)

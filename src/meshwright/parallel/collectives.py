@@ -9,70 +9,98 @@ Megatron (arXiv:1909.08053, arXiv:2205.05198) sends the same bytes, but complete
 layer's input, and so must know for each replicated weight whether its gradient is partial.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from meshwright.runtime import private
 from meshwright.runtime.mesh import Axis
 
-# torch 2.11 has only the older names, which later releases warn of.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+@dataclass(frozen=True)
+class Pending:
+    """A collective that has started. What is computed before `wait` runs beside it.
+
+    Backward goes through the same lines in reverse, so there the adjoint starts at `wait`, and the backward
+    of what lay in between runs beside it too.
+    """
+
+    x: Tensor
+    result: Tensor | None = None
+    """Not to be read before `wait`. None on an axis of one rank."""
+    adjoint: tuple[Any, ...] = ()
+    """The function that starts the adjoint, and its arguments after the gradient."""
+
+    def wait(self) -> Tensor:
+        return self.x if self.result is None else _Wait.apply(self.x, self.result, *self.adjoint)
 
 
-def _sum(x: Tensor, axis: Axis) -> Tensor:
-    out = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(out, group=axis.group)
-    return out
-
-
-def _gather(x: Tensor, axis: Axis) -> Tensor:
-    out = x.new_empty(x.shape[0] * axis.size, *x.shape[1:])
-    _all_gather(out, x.contiguous(), group=axis.group)
-    return out
-
-
-def _scatter(x: Tensor, axis: Axis) -> Tensor:
-    out = x.new_empty(x.shape[0] // axis.size, *x.shape[1:])
-    _reduce_scatter(out, x.contiguous(), group=axis.group)
-    return out
-
-
-def _exchange(x: Tensor, axis: Axis, send: Sequence[int], receive: Sequence[int]) -> Tensor:
-    out = x.new_empty(sum(receive), *x.shape[1:])
-    dist.all_to_all_single(out, x.contiguous(), list(receive), list(send), group=axis.group)
-    return out
-
-
-class _WithAdjoint(torch.autograd.Function):
+class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, collective: Any, adjoint: Any, axis: Axis, *sizes: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, started: Tensor) -> Tensor:
+        return private.wait_for(started)
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, result: Tensor, adjoint: Any, axis: Axis, *sizes: Any) -> Tensor:
         ctx.adjoint, ctx.axis, ctx.sizes = adjoint, axis, sizes
-        return collective(x, axis, *sizes)
+        return private.wait_for(result).detach()  # An input that is returned as it is may not be changed.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.adjoint(grad, ctx.axis, *ctx.sizes[::-1]), *[None] * (3 + len(ctx.sizes))
+        started = ctx.adjoint(grad.contiguous(), ctx.axis.group, *ctx.sizes)
+        return started, *[None] * (3 + len(ctx.sizes))
+
+
+_Collective = Callable[..., Tensor]
+
+
+def _start(x: Tensor, axis: Axis, collective: _Collective, adjoint: _Collective, *sizes: Any) -> Pending:
+    if axis.size == 1:
+        return Pending(x)
+    result = collective(x.detach().contiguous(), axis.group, *sizes)
+    return Pending(_Start.apply(x), result, (adjoint, axis, *sizes[::-1]))
+
+
+def start_sum(x: Tensor, axis: Axis) -> Pending:
+    return _start(x, axis, private.all_reduce, private.all_reduce)
+
+
+def start_gather(x: Tensor, axis: Axis) -> Pending:
+    return _start(x, axis, private.all_gather, private.reduce_scatter)
+
+
+def start_scatter_sum(x: Tensor, axis: Axis) -> Pending:
+    return _start(x, axis, private.reduce_scatter, private.all_gather)
+
+
+def start_exchange(x: Tensor, axis: Axis, send: Sequence[int], receive: Sequence[int]) -> Pending:
+    return _start(x, axis, private.all_to_all, private.all_to_all, list(send), list(receive))
 
 
 def sum_over(x: Tensor, axis: Axis) -> Tensor:
     """The sum of every rank's `x`, on every rank."""
-    return x if axis.size == 1 else _WithAdjoint.apply(x, _sum, _sum, axis)
+    return start_sum(x, axis).wait()
 
 
 def gather_over(x: Tensor, axis: Axis) -> Tensor:
     """Every rank's `x`, all of one shape, joined on dim 0."""
-    return x if axis.size == 1 else _WithAdjoint.apply(x, _gather, _scatter, axis)
+    return start_gather(x, axis).wait()
 
 
 def scatter_sum_over(x: Tensor, axis: Axis) -> Tensor:
     """This rank's equal share, on dim 0, of the sum of every rank's `x`."""
-    return x if axis.size == 1 else _WithAdjoint.apply(x, _scatter, _gather, axis)
+    return start_scatter_sum(x, axis).wait()
 
 
 def exchange_over(x: Tensor, axis: Axis, send: Sequence[int], receive: Sequence[int]) -> Tensor:
     """All-to-all on dim 0: `send[i]` rows go to rank i, and `receive[i]` rows come from it."""
-    return _WithAdjoint.apply(x, _exchange, _exchange, axis, send, receive)
+    return start_exchange(x, axis, send, receive).wait()

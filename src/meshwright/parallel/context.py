@@ -49,7 +49,7 @@ def share_tokens(lengths: np.ndarray, axis: Axis, multiple: int) -> TokenShare:
     piece_starts = np.stack([starts + front.cumsum(1) - front, ends - back.cumsum(1)], axis=1)
 
     places = np.empty(total, dtype=np.int64)
-    held = [_ranges(piece_starts[..., r].ravel(), piece_sizes[..., r].ravel()) for r in range(axis.size)]
+    held = [ranges(piece_starts[..., r].ravel(), piece_sizes[..., r].ravel()) for r in range(axis.size)]
     for rank, tokens in enumerate(held):
         places[tokens] = rank * size + np.arange(len(tokens))
 
@@ -61,7 +61,7 @@ def share_tokens(lengths: np.ndarray, axis: Axis, multiple: int) -> TokenShare:
         held[axis.rank],
         _bounds(np.append(sizes, len(padding))),
         _bounds(np.append(key_sizes, len(padding))),
-        np.concatenate([places[_ranges(key_starts, key_sizes)], axis.rank * size + padding]),
+        np.concatenate([places[ranges(key_starts, key_sizes)], axis.rank * size + padding]),
         places,
     )
 
@@ -70,6 +70,6 @@ def _bounds(sizes: np.ndarray) -> np.ndarray:
     return np.append(0, np.cumsum(sizes[sizes > 0])).astype(np.int32)
 
 
-def _ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The runs `start, start + 1, ...` one after another."""
     return np.repeat(starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum())

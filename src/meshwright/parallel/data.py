@@ -1,5 +1,6 @@
 """Data parallel: FSDP2 over `dp_shard × cp`, replicated over `dp_replicate`, with gradients summed."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -41,10 +42,23 @@ def shard_stage(stage: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime)
     elif mesh.experts is not None:  # An empty root, through which a pipeline drives the experts' units.
         sharded = {p for module in experts for p in module.parameters()}
         shard(stage, mesh.experts, False, ignored_params=set(stage.parameters()) - sharded)
+    if mesh.ep.size > 1:
+        _prefetch_in_forward(stage, blocks)
     for unit in units(stage):
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
         reduce_unused_weights(unit)
+
+
+def _prefetch_in_forward(stage: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    """Have each block start to gather the next one's weights.
+
+    FSDP by itself overlaps a gather only while the host runs ahead of the device, and under `ep` the host
+    waits in every layer. Backward prefetches by itself.
+    """
+    for current, following in itertools.pairwise([stage, *blocks]):
+        if isinstance(current, FSDPModule):
+            current.set_modules_to_forward_prefetch(list(units(following)))
 
 
 def check_shardable(model: nn.Module) -> None:

@@ -1,53 +1,99 @@
 """Expert parallel: tokens travel to the ranks that hold their experts, and back (arXiv:2006.16668)."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from meshwright.parallel.collectives import exchange_over
+from meshwright.parallel.collectives import Pending, exchange_over, start_exchange
+from meshwright.parallel.context import ranges
 from meshwright.runtime.mesh import Axis
-
-Experts = Callable[[Tensor, Tensor], Tensor]
-"""Takes rows sorted by local expert, and how many rows each expert has."""
+from meshwright.runtime.transfer import Download, upload
 
 
-def run_experts(x: Tensor, choices: Tensor, experts: Experts, total: int, axis: Axis) -> Tensor:
-    """The chosen experts' outputs: [tokens, hidden] and [tokens, k] give [tokens, k, hidden]."""
-    flat = choices.flatten()
-    counts = flat.new_zeros(total).scatter_add_(0, flat, torch.ones_like(flat))  # `bincount` would sync.
-    order, inverse = _sorting(flat)
-    rows = _Permute.apply(x, order, inverse, choices.shape[1])
-    rows = experts(rows, counts) if axis.size == 1 else _run_remotely(rows, counts, experts, axis)
-    return _Permute.apply(rows, inverse, order, 1).unflatten(0, choices.shape)
+class Order(NamedTuple):
+    """A permutation of rows."""
+
+    sources: Tensor
+    """For each place, the row that goes there."""
+    places: Tensor
+    """For each row, its place."""
+
+    def apply(self, x: Tensor, copies: int = 1) -> Tensor:
+        """Each row of `x` stands for so many `copies` in a row."""
+        return _Permute.apply(x, self.sources, self.places, copies)
+
+    def undo(self, x: Tensor) -> Tensor:
+        return _Permute.apply(x, self.places, self.sources, 1)
 
 
-def _run_remotely(rows: Tensor, counts: Tensor, experts: Experts, axis: Axis) -> Tensor:
-    outgoing = counts.view(axis.size, -1)  # [rank, its expert]
-    incoming = exchange_over(outgoing, axis, [1] * axis.size, [1] * axis.size)  # [rank, my expert]
-    send, receive = torch.stack([outgoing, incoming]).sum(2).tolist()  # The layer's one host synchronisation.
-    rows = exchange_over(rows, axis, send, receive)
-    # They arrive sorted by sender first; the experts want them sorted by expert.
-    expert_ids = torch.arange(incoming.shape[1], device=rows.device).repeat(axis.size)
-    order, inverse = _sorting(expert_ids.repeat_interleave(incoming.flatten(), output_size=len(rows)))
-    rows = experts(_Permute.apply(rows, order, inverse, 1), incoming.sum(0))
-    return exchange_over(_Permute.apply(rows, inverse, order, 1), axis, receive, send)
+def sort_by_expert(choices: Tensor, chosen: Tensor) -> tuple[Order, Tensor]:
+    """The order that sorts `choices` [tokens, k] by expert, and how often each expert was chosen.
+
+    `chosen` [tokens, experts] is 1 for each choice, so running counts find the places. A sort would take a
+    dozen launches, and `bincount` a read.
+    """
+    so_far = chosen.T.cumsum(1, dtype=torch.int64)
+    counts = so_far[:, -1].clone()
+    places = (so_far.T.gather(1, choices) + (counts.cumsum(0) - counts)[choices]).flatten() - 1
+    sources = torch.empty_like(places).index_put_([places], torch.arange(len(places), device=places.device))
+    return Order(sources, places), counts
 
 
-def _sorting(keys: Tensor) -> tuple[Tensor, Tensor]:
-    order = keys.argsort(stable=True)
-    return order, torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+@dataclass(frozen=True)
+class Exchange:
+    """How many rows go where in one layer. It lives on the host."""
+
+    axis: Axis
+    send: list[int]
+    arriving: np.ndarray
+    """[ranks, this rank's experts]"""
+
+    @classmethod
+    def agree(cls, counts: Tensor, axis: Axis) -> "Exchange":
+        """A collective call with this rank's rows for each expert. It is the layer's one blocking read."""
+        outgoing = counts.view(axis.size, -1)
+        incoming = exchange_over(outgoing, axis, [1] * axis.size, [1] * axis.size)
+        leaving, arriving = (np.array(t.tolist()) for t in Download([outgoing, incoming]).wait())
+        return cls(axis, leaving.sum(1).tolist(), arriving)
+
+    @property
+    def receive(self) -> list[int]:
+        return self.arriving.sum(1).tolist()
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The rows that each of this rank's experts gets."""
+        return self.arriving.sum(0)
+
+    def dispatch(self, rows: Tensor) -> Pending:
+        return start_exchange(rows, self.axis, self.send, self.receive)
+
+    def send_back(self, rows: Tensor) -> Pending:
+        return start_exchange(rows, self.axis, self.receive, self.send)
+
+    def order_by_expert(self, device: torch.device) -> Order:
+        """Rows arrive sorted by sender first, and the experts want them sorted by expert."""
+        sources, places = _transposing(self.arriving), _transposing(self.arriving.T)
+        return Order(upload(torch.from_numpy(sources), device), upload(torch.from_numpy(places), device))
+
+
+def _transposing(sizes: np.ndarray) -> np.ndarray:
+    """The indices that take runs of these sizes, which lie row by row, column by column."""
+    starts = sizes.cumsum().reshape(sizes.shape) - sizes
+    return ranges(starts.T.ravel(), sizes.T.ravel())
 
 
 class _Permute(torch.autograd.Function):
-    """Reorders `copies` copies of each row. Backward is a gather too, not indexing's atomic adds."""
+    """Backward is a gather too, and not the atomic adds that indexing would use."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
-        ctx.save_for_backward(inverse)
+    def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor, copies: int) -> Tensor:
+        ctx.save_for_backward(places)
         ctx.copies = copies
-        return x.index_select(0, order // copies)
+        return x.index_select(0, sources if copies == 1 else sources // copies)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

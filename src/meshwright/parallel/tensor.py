@@ -7,7 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright.config.batches import share
-from meshwright.parallel.collectives import gather_over, scatter_sum_over, sum_over
+from meshwright.parallel.collectives import (
+    Pending,
+    gather_over,
+    start_gather,
+    start_scatter_sum,
+    start_sum,
+    sum_over,
+)
 from meshwright.parallel.splits import split_parameter
 from meshwright.runtime.mesh import Axis
 
@@ -20,11 +27,11 @@ class TensorParallel:
     splits_tokens: bool
     """Sequence parallel: between split layers each rank holds only its share of the tokens."""
 
-    def enter(self, x: Tensor) -> Tensor:
-        return gather_over(x, self.axis) if self.splits_tokens else x
+    def enter(self, x: Tensor) -> Pending:
+        return start_gather(x, self.axis) if self.splits_tokens else Pending(x)
 
-    def leave(self, partial: Tensor) -> Tensor:
-        return scatter_sum_over(partial, self.axis) if self.splits_tokens else sum_over(partial, self.axis)
+    def leave(self, partial: Tensor) -> Pending:
+        return (start_scatter_sum if self.splits_tokens else start_sum)(partial, self.axis)
 
     def own_tokens(self, x: Tensor) -> Tensor:
         """This rank's share of a tensor over all tokens."""

@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new torch release is checked in one place."""
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -73,6 +74,33 @@ def cpu_flash_forward(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Te
 
 def cpu_flash_backward(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*args, **kwargs)
+
+
+# torch's functional collectives. Each returns at once, with a tensor that `wait_for` makes readable.
+_collectives = torch.ops._c10d_functional
+COLLECTIVE_OPERATORS = (
+    *("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "wait_tensor"),
+)
+
+
+def all_reduce(x: torch.Tensor, group: Any) -> torch.Tensor:
+    return _collectives.all_reduce(x, "sum", group.group_name)
+
+
+def all_gather(x: torch.Tensor, group: Any) -> torch.Tensor:
+    return _collectives.all_gather_into_tensor(x, group.size(), group.group_name)
+
+
+def reduce_scatter(x: torch.Tensor, group: Any) -> torch.Tensor:
+    return _collectives.reduce_scatter_tensor(x, "sum", group.size(), group.group_name)
+
+
+def all_to_all(x: torch.Tensor, group: Any, send: list[int], receive: list[int]) -> torch.Tensor:
+    return _collectives.all_to_all_single(x, receive, send, group.group_name)
+
+
+def wait_for(started: torch.Tensor) -> torch.Tensor:
+    return _collectives.wait_tensor(started)
 
 
 def mark_rows_dynamic(tree: Any) -> None:
@@ -211,3 +239,15 @@ def mend_compiled_functions() -> None:
         return original(*args, **options)
 
     tracing.speculate_subgraph_with_auto_output_flattening = speculate
+
+
+def default_to_expandable_segments() -> None:
+    """Let CUDA's allocator grow its segments, so that tensors of changing sizes do not fragment memory.
+
+    An allocator that the user has set up, in the environment or in code, is left as it is.
+    """
+    names = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+    if any(os.environ.get(name) for name in names) or torch.cuda.get_allocator_backend() != "native":
+        return
+    if not torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")

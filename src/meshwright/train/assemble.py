@@ -11,13 +11,13 @@ from meshwright.config import Config
 from meshwright.config.job import OptimizerConfig
 from meshwright.config.patterns import check_matched, matches
 from meshwright.errors import InputError
+from meshwright.kernels.compiling import compiles
 from meshwright.models import lora
 from meshwright.models.provider import ModelProvider, Stage
 from meshwright.parallel.blocks import recompute_and_compile
 from meshwright.parallel.data import shard_stage
 from meshwright.parallel.precision import keep_statistics_exact
 from meshwright.parallel.weights import Weights
-from meshwright.runtime.device import is_accelerator
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.train.resolve import Resolved
@@ -68,7 +68,7 @@ def build_model(resolved: Resolved, runtime: Runtime) -> Model:
     whole = whole_model(config, provider, runtime)
     flops = provider.flops_per_token(config.data.seq_len) or 6 * sum(p.numel() for p in whole.parameters())
     flops *= 2 / 3 if config.lora else 1  # Frozen weights need no gradient.
-    compiled = is_accelerator(runtime.device) if config.train.compile == "auto" else config.train.compile
+    compiled = compiles(config.train.compile, runtime.device)
     stages = {}
     for index in range(layout.stage_count):
         if layout.rank_of_stage(index) == runtime.mesh.pp.rank:
@@ -93,7 +93,7 @@ def _build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: b
     if runtime.dtype != torch.float32:
         keep_statistics_exact(module)
     for block in blocks:
-        recompute_and_compile(block, config.train.recompute, compiled, runtime.mesh.stage.size > 1)
+        recompute_and_compile(block, config.train.recompute, compiled, runtime.mesh)
     _set_dtypes(module, config.optimizer.fp32_main_params, runtime.dtype)
     shard_stage(module, blocks, runtime)
     _allocate(module, runtime)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -78,6 +79,7 @@ class Job:
             self.runtime.mesh.dp.rank,
             self.config.train.seed,
             self.runtime.device,
+            partial(self.model.provider.prepare_inputs, runtime=self.runtime),
         )
 
     def compute_gradients(self, batch: Batch, flags: Callable[[], Sequence[bool]] = tuple) -> DeviceTotals:

@@ -187,6 +187,8 @@ class _Work:
             self._enter(index, "inputs")
             with torch.set_grad_enabled(whole.mode == "train"):
                 inputs = map_batch(self._cast, self._task.inputs(data, context))
+                earlier = self._batch.micro_batches[index].prepared
+                inputs = self._passes.model.provider.prepare_inputs(inputs, self._runtime, earlier)
             self._micro_batches[index] = data, context, inputs
         return self._micro_batches[index]
 

@@ -78,8 +78,8 @@ class DeviceTotals:
         self.grad_norm = torch.where(sums.weight != 0, sums.squares.sqrt() * self.scale, 0)
         self.applies = self.grad_norm.isfinite() & (self.scale != 0)
         self._rate = rate
-        summed = None if counts is None else summed.view(counts.shape)
-        self._download = Download([head, self.grad_norm, self.applies, raised, summed, metrics])
+        summed_counts = None if counts is None else summed.view(counts.shape)
+        self._download = Download([head, self.grad_norm, self.applies, raised, summed_counts, metrics])
 
     def gradient_factor(self, max_norm: float) -> Tensor:
         """What both averages the summed gradients and clips them. A `max_norm` of 0 does not clip."""

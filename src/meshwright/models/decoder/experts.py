@@ -3,87 +3,194 @@
 Experts are never split by tp: each tp rank routes its own share of the tokens.
 """
 
+from functools import partial
+from typing import Any, NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright.config.architecture import Architecture
-from meshwright.kernels.elementwise import swiglu
+from meshwright.kernels.choose import Kernels
 from meshwright.models.decoder.layers import Setting
 from meshwright.models.decoder.stream import Positions
 from meshwright.parallel.collectives import gather_over, sum_over
-from meshwright.parallel.expert import run_experts
+from meshwright.parallel.expert import Exchange, Order, sort_by_expert
+from meshwright.parallel.late_gradient import LateGradient
 from meshwright.parallel.splits import split_parameter
 from meshwright.runtime.mesh import Axis
 
 
+class Routed(NamedTuple):
+    """The tokens that this rank routes, and their experts. Only `x` has a gradient."""
+
+    x: Tensor
+    probabilities: Tensor
+    """[tokens, experts]"""
+    chosen: Tensor
+    """[tokens, experts]: 1 for each expert of a token."""
+    choices: Tensor
+    """[tokens, k]"""
+    order: Order
+    """From the choices to the rows that the experts get."""
+    counts: Tensor
+    """How many rows each expert gets."""
+
+
+class Routing(NamedTuple):
+    """Sums over each row's tokens, [rows, experts]. They are returned and not recorded, so that recomputation
+    cannot count them twice."""
+
+    counts: Tensor
+    probabilities: Tensor
+
+
 class Router(nn.Module):
+    """It chooses first and weighs later, so that its backward can run beside the experts' exchange."""
+
     balancing_bias: Tensor | None
 
-    def __init__(self, arch: Architecture, biased: bool) -> None:
+    def __init__(self, arch: Architecture, kernels: Kernels, biased: bool) -> None:
         super().__init__()
-        self.top_k, self.normalize = arch.top_k, arch.norm_top_k
+        self.top_k, self.normalize, self.product = arch.top_k, arch.norm_top_k, kernels.float32_product
         self.weight = nn.Parameter(torch.empty(arch.experts, arch.hidden_size))
         self.register_buffer("balancing_bias", torch.empty(arch.experts) if biased else None)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Probabilities [tokens, experts], and the chosen experts and their weights [tokens, k]."""
-        probabilities = F.linear(x.float(), self.weight.float()).softmax(dim=-1)
-        scores = probabilities.detach()
+    def choose(self, x: Tensor) -> Routed:
+        scores = probabilities = self.product(x.detach(), self.weight.detach().T).softmax(dim=-1)
         if self.balancing_bias is not None:  # It steers the choice and not the weight (arXiv:2408.15664).
             scores = scores + self.balancing_bias
-        choices = scores.topk(self.top_k).indices
-        weights = probabilities.gather(1, choices)
-        return probabilities, choices, weights / weights.sum(1, keepdim=True) if self.normalize else weights
+        choices = scores.topk(self.top_k, sorted=False).indices
+        chosen = _spread(1.0, choices, len(self.weight))
+        return Routed(x, probabilities, chosen, choices, *sort_by_expert(choices, chosen))
+
+    def weigh(self, routed: Routed, rows: Tensor, in_row: Tensor) -> tuple[Tensor, Tensor]:
+        """The chosen experts' weights [tokens, k], and the probabilities summed over each row."""
+        known = routed.probabilities, routed.choices, rows, in_row
+        return _Weigh.apply(routed.x, self.weight, *known, self.normalize)
+
+
+def _spread(values: Tensor | float, choices: Tensor, experts: int) -> Tensor:
+    """Values for the `choices` [tokens, k] as [tokens, experts]. Unlike a scatter, this can be fused."""
+    is_choice = choices[..., None] == torch.arange(experts, device=choices.device)
+    return (is_choice * (values[..., None] if isinstance(values, Tensor) else values)).sum(1)
+
+
+class _Weigh(torch.autograd.Function):
+    """The probabilities are `softmax(x @ weight.T)`, computed earlier. Backward goes through that too."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        probabilities: Tensor,
+        choices: Tensor,
+        rows: Tensor,
+        in_row: Tensor,
+        normalize: bool,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, weight, probabilities, choices, rows)
+        ctx.normalize = normalize
+        picked = probabilities.gather(1, choices)
+        return (picked / picked.sum(1, keepdim=True) if normalize else picked).to(
+            x.dtype
+        ), in_row @ probabilities
+
+    @staticmethod
+    def backward(ctx: Any, by_weights: Tensor, by_row: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, probabilities, choices, rows = ctx.saved_tensors
+        by_picked = by_weights.float()
+        if ctx.normalize:
+            picked = probabilities.gather(1, choices)
+            total = picked.sum(1, keepdim=True)
+            by_picked = (by_picked - (by_picked * picked).sum(1, keepdim=True) / total) / total
+        # Padding belongs to the row after the last.
+        grad = _spread(by_picked, choices, len(weight)) + F.pad(by_row, (0, 0, 0, 1))[rows]
+        by_logits = (probabilities * (grad - (grad * probabilities).sum(1, keepdim=True))).to(x.dtype)
+        return (
+            by_logits @ weight if ctx.needs_input_grad[0] else None,
+            by_logits.T @ x if ctx.needs_input_grad[1] else None,
+            *[None] * 5,
+        )
 
 
 class Experts(nn.Module):
     def __init__(self, arch: Architecture, setting: Setting) -> None:
         super().__init__()
-        self.grouped = setting.kernels.grouped
+        self.kernels = setting.kernels
         self.gate_proj = nn.Parameter(torch.empty(arch.experts, arch.expert_size, arch.hidden_size))
         self.up_proj = nn.Parameter(torch.empty(arch.experts, arch.expert_size, arch.hidden_size))
         self.down_proj = nn.Parameter(torch.empty(arch.experts, arch.hidden_size, arch.expert_size))
 
-    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        ends = counts.cumsum(0, dtype=torch.int32)
-        gate, up = self.grouped(rows, self.gate_proj, ends), self.grouped(rows, self.up_proj, ends)
-        return self.grouped(swiglu(gate, up), self.down_proj, ends)
+    def forward(self, rows: Tensor, counts: Tensor, exchange: Exchange | None) -> Tensor:
+        """The output for each of the `rows`; with an `exchange`, for each row that it brings to this rank."""
+        grouped = self.kernels.grouped
+        if exchange is None:
+            return self.compute(rows, grouped.ends_of(counts, rows.device))
+        # FSDP reduces this module's gradients when its input has one. So the rows are sent from in here,
+        # and the weights' gradients are computed while the rows' gradients travel back.
+        arriving = exchange.dispatch(rows)
+        mine = torch.from_numpy(exchange.counts)
+        ends = grouped.ends_of(mine, rows.device)
+        gradient = partial(grouped.weight_gradient, ends=ends, may_be_empty=not exchange.counts.all())
+        weights = self.gate_proj, self.up_proj, self.down_proj
+        late = tuple(LateGradient.of(weight, sum(exchange.receive), gradient) for weight in weights)
+        by_expert = exchange.order_by_expert(rows.device)
+        return self.compute(arriving.wait(), ends, by_expert, late)
+
+    def compute(
+        self,
+        rows: Tensor,
+        ends: Tensor,
+        by_expert: Order | None = None,
+        late: tuple[LateGradient | None, ...] = (None, None, None),
+    ) -> Tensor:
+        def product(x: Tensor, weight: Tensor, late: LateGradient | None) -> Tensor:
+            if late is None:
+                return self.kernels.grouped(x, weight, ends)
+            return late.attach(self.kernels.grouped(x, weight.detach(), ends), x)
+
+        rows = rows if by_expert is None else by_expert.apply(rows)
+        gate, up = product(rows, self.gate_proj, late[0]), product(rows, self.up_proj, late[1])
+        out = product(self.kernels.swiglu(gate, up), self.down_proj, late[2])
+        return out if by_expert is None else by_expert.undo(out)
 
 
 class SparseFeedForward(nn.Module):
+    """`SparseBlock` calls its steps one by one."""
+
     def __init__(self, arch: Architecture, setting: Setting, biased: bool) -> None:
         super().__init__()
         self.setting = setting
-        self.gate = Router(arch, biased)
+        self.gate = Router(arch, setting.kernels, biased)
         self.experts = Experts(arch, setting)
 
     def split(self) -> None:
         for name in ("gate_proj", "up_proj", "down_proj"):
             split_parameter(self.experts, name, 0, self.setting.mesh.ep)
 
-    def forward(self, x: Tensor, at: Positions) -> tuple[Tensor, Tensor]:
-        """Also returns the routing [2, rows, experts]: choices and probabilities, summed over each row.
-
-        It is returned, not recorded, so that recomputation cannot count it twice.
-        """
-        assert at.rows is not None
+    def route(self, x: Tensor) -> tuple[Tensor, Routed]:
+        """A row for each choice of each token, sorted by expert, and how they were chosen."""
         tp = self.setting.tp
-        x = x if tp.splits_tokens else tp.own_tokens(x)
-        probabilities, choices, weights = self.gate(x)
-        outputs = run_experts(x, choices, self.experts, probabilities.shape[1], self.setting.mesh.ep)
-        out = (outputs * weights.to(x.dtype)[..., None]).sum(1)
+        routed = self.gate.choose(x if tp.splits_tokens else tp.own_tokens(x))
+        return routed.order.apply(routed.x, copies=self.gate.top_k), routed
 
-        chosen = torch.zeros_like(probabilities).scatter_(1, choices, 1.0)
-        in_row = torch.arange(at.row_count, device=x.device)[:, None] == tp.own_tokens(at.rows)
-        routing = torch.stack([in_row.float() @ chosen, in_row.float() @ probabilities])
-        return out if tp.splits_tokens else gather_over(out, tp.axis), routing
+    def weigh(self, routed: Routed, at: Positions) -> tuple[Tensor, Routing]:
+        assert at.rows is not None and at.in_row is not None
+        weights, probabilities = self.gate.weigh(routed, at.rows, at.in_row)
+        return weights, Routing(at.in_row @ routed.chosen, probabilities)
+
+    def combine(self, rows: Tensor, weights: Tensor, order: Order) -> Tensor:
+        """The weighted sum of each token's rows."""
+        out = (order.undo(rows).unflatten(0, weights.shape) * weights[..., None]).sum(1)
+        return out if self.setting.tp.splits_tokens else gather_over(out, self.setting.tp.axis)
 
 
-def balancing_loss(routing: Tensor, lengths: Tensor, sequence: Axis) -> Tensor:
+def balancing_loss(routing: Routing, lengths: Tensor, sequence: Axis) -> Tensor:
     """This rank's part of each sequence's auxiliary loss, summed over layers (arXiv:2101.03961).
 
-    `routing` is [layers, 2, rows, experts]. Under even routing a layer's loss is k, as in Transformers.
+    `routing` is stacked over the layers. Under even routing a layer's loss is k, as in Transformers.
     """
-    counts, probabilities = sum_over(routing[:, 0].detach(), sequence), routing[:, 1]
-    return routing.shape[-1] * (counts * probabilities).sum((0, 2)) / lengths.clamp(min=1).square()
+    counts = sum_over(routing.counts, sequence)
+    return counts.shape[-1] * (counts * routing.probabilities).sum((0, 2)) / lengths.clamp(min=1).square()

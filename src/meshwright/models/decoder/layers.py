@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from meshwright.config.architecture import Architecture
 from meshwright.kernels.choose import Kernels
-from meshwright.kernels.elementwise import RMSNorm, rotate, swiglu
 from meshwright.models.decoder.stream import Positions
-from meshwright.parallel.collectives import gather_over
+from meshwright.parallel.collectives import start_gather
+from meshwright.parallel.late_gradient import LateGradient
 from meshwright.parallel.tensor import TensorParallel, split_columns, split_row_weights
 from meshwright.runtime.mesh import Mesh
 
@@ -25,8 +25,39 @@ class Setting:
     kernels: Kernels
     mesh: Mesh
     tp: TensorParallel
-    linear: Callable[[Tensor, Tensor], Tensor]
-    """The product in the blocks' projections."""
+    float8_linear: Callable[[Tensor, Tensor], Tensor] | None = None
+    """If the blocks' projections run in float8, their product."""
+
+    def put_off(self, layer: nn.Linear, tokens: int) -> LateGradient | None:
+        """Under `tp`, have backward compute the layer's weight gradient when it is back at this call.
+
+        A call between a collective's start and its `wait` so puts that product beside the adjoint.
+        """
+        if self.tp.axis.size == 1 or self.float8_linear is not None:  # torchao computes both gradients.
+            return None
+        return LateGradient.of(layer.weight, tokens, self._weight_gradient)
+
+    def product(self, x: Tensor, layer: nn.Linear, late: LateGradient | None) -> Tensor:
+        """With the layer's adapter, and without its bias.
+
+        Projections are not fused: backward would keep a joined copy of weights that FSDP has freed.
+        """
+        linear, weight = self.float8_linear or self.kernels.linear, layer.weight
+        out = linear(x, weight) if late is None else late.attach(linear(x, weight.detach()), x)
+        delta = getattr(layer, "delta", None)
+        return out if delta is None else out + delta(x)
+
+    def _weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
+        return self.kernels.matmul(grad.T, x)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float, kernels: Kernels) -> None:
+        super().__init__()
+        self.weight, self.eps, self.kernel = nn.Parameter(torch.empty(size)), eps, kernels.rms_norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernel(x, self.weight, self.eps)
 
 
 @dataclass
@@ -45,26 +76,7 @@ class KeyValues:
         return [tensor[: self.length] for tensor in self.tensors]
 
 
-def project(x: Tensor, layers: list[nn.Linear], setting: Setting) -> list[Tensor]:
-    """Column-split layers on the residual stream.
-
-    One fused product is no faster, and backward would keep a joined copy of weights that FSDP has freed.
-    """
-    x = setting.tp.enter(x)
-    return [_add_bias(_product(x, layer, setting), layer) for layer in layers]
-
-
-def project_back(x: Tensor, layer: nn.Linear, setting: Setting) -> Tensor:
-    """A row-split layer, whose sum returns to the residual stream."""
-    return _add_bias(setting.tp.leave(_product(x, layer, setting)), layer)
-
-
-def _product(x: Tensor, layer: nn.Linear, setting: Setting) -> Tensor:
-    out, delta = setting.linear(x, layer.weight), getattr(layer, "delta", None)
-    return out if delta is None else out + delta(x)
-
-
-def _add_bias(out: Tensor, layer: nn.Linear) -> Tensor:
+def add_bias(out: Tensor, layer: nn.Linear) -> Tensor:
     return out if layer.bias is None else out + layer.bias
 
 
@@ -76,8 +88,12 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(arch.hidden_size, arch.kv_heads * arch.head_dim, arch.qkv_bias)
         self.v_proj = nn.Linear(arch.hidden_size, arch.kv_heads * arch.head_dim, arch.qkv_bias)
         self.o_proj = nn.Linear(arch.heads * arch.head_dim, arch.hidden_size, arch.output_bias)
-        self.q_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(arch.head_dim, arch.norm_eps) if arch.qk_norm else nn.Identity()
+        self.q_norm = (
+            RMSNorm(arch.head_dim, arch.norm_eps, setting.kernels) if arch.qk_norm else nn.Identity()
+        )
+        self.k_norm = (
+            RMSNorm(arch.head_dim, arch.norm_eps, setting.kernels) if arch.qk_norm else nn.Identity()
+        )
         self.kv_of_head: list[int] | None = None
 
     def split(self) -> None:
@@ -94,19 +110,29 @@ class Attention(nn.Module):
         self.kv_of_head = mine[:1] if mine[0] == mine[-1] else mine
 
     def forward(self, x: Tensor, at: Positions, cache: KeyValues | None = None) -> Tensor:
-        outputs = project(x, [self.q_proj, self.k_proj, self.v_proj], self.setting)
-        q, k, v = (out.unflatten(1, (-1, self.head_dim)) for out in outputs)  # [tokens, heads, dim]
+        """Returns this rank's part of a sum over `tp`, without `o_proj`'s bias."""
+        setting, kernels = self.setting, self.setting.kernels
+        entering = setting.tp.enter(x)
+        layers = self.q_proj, self.k_proj, self.v_proj, self.o_proj
+        late_q, late_k, late_v, late_o = [setting.put_off(layer, at.tokens) for layer in layers]
+        x = entering.wait()
+
+        k, v = self._heads(x, self.k_proj, late_k), self._heads(x, self.v_proj, late_v)
         if self.kv_of_head is not None:
             k, v = (torch.stack([t[:, head] for head in self.kv_of_head], dim=1) for t in (k, v))
-        q, k = rotate(self.q_norm(q), at.cos, at.sin), rotate(self.k_norm(k), at.cos, at.sin)
-        if at.keys is not None:
-            k, v = (
-                gather_over(torch.stack([k, v], 1), self.setting.mesh.cp).index_select(0, at.keys).unbind(1)
-            )
+        k = kernels.rotate(self.k_norm(k), at.cos, at.sin)
+        gathering = None if at.keys is None else start_gather(torch.stack([k, v], 1), setting.mesh.cp)
+        q = kernels.rotate(self.q_norm(self._heads(x, self.q_proj, late_q)), at.cos, at.sin)
+        if gathering is not None and at.keys is not None:
+            k, v = gathering.wait().index_select(0, at.keys).unbind(1)
         if cache is not None:
             k, v = cache.extend(k, v)
-        out = self.setting.kernels.attention(q, k, v, at.spans, self.window)
-        return project_back(out.flatten(1), self.o_proj, self.setting)
+        out = kernels.attention(q, k, v, at.spans, self.window)
+        return setting.product(out.flatten(1), self.o_proj, late_o)
+
+    def _heads(self, x: Tensor, layer: nn.Linear, late: LateGradient | None) -> Tensor:
+        """[tokens, heads, dim]"""
+        return add_bias(self.setting.product(x, layer, late), layer).unflatten(1, (-1, self.head_dim))
 
 
 class FeedForward(nn.Module):
@@ -122,6 +148,13 @@ class FeedForward(nn.Module):
         split_columns(self.up_proj, self.setting.tp.axis)
         split_row_weights(self.down_proj, self.setting.tp.axis)
 
-    def forward(self, x: Tensor, at: Positions) -> tuple[Tensor, None]:
-        gate, up = project(x, [self.gate_proj, self.up_proj], self.setting)
-        return project_back(swiglu(gate, up), self.down_proj, self.setting), None
+    def forward(self, x: Tensor, at: Positions, late_down: LateGradient | None) -> Tensor:
+        """The caller has put off the gradient of `down_proj`, at an earlier collective."""
+        setting = self.setting
+        entering = setting.tp.enter(x)
+        late_gate, late_up = [setting.put_off(layer, at.tokens) for layer in (self.gate_proj, self.up_proj)]
+        x = entering.wait()
+        gate = add_bias(setting.product(x, self.gate_proj, late_gate), self.gate_proj)
+        up = add_bias(setting.product(x, self.up_proj, late_up), self.up_proj)
+        partial = setting.product(setting.kernels.swiglu(gate, up), self.down_proj, late_down)
+        return add_bias(setting.tp.leave(partial).wait(), self.down_proj)

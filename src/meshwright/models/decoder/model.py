@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,35 +10,18 @@ from meshwright.config.architecture import Architecture
 from meshwright.config.batches import share
 from meshwright.errors import InputError
 from meshwright.kernels.attention import Spans
-from meshwright.kernels.elementwise import RMSNorm
 from meshwright.models import losses
-from meshwright.models.decoder.experts import SparseFeedForward, balancing_loss
-from meshwright.models.decoder.layers import Attention, FeedForward, KeyValues, Setting
+from meshwright.models.decoder.blocks import Block, make_block
+from meshwright.models.decoder.experts import Routing, balancing_loss
+from meshwright.models.decoder.layers import KeyValues, RMSNorm, Setting
 from meshwright.models.decoder.rope import frequencies
-from meshwright.models.decoder.stream import Positions, Rows, Stream, flatten, on_host
+from meshwright.models.decoder.stream import Positions, Rows, Stream
 from meshwright.models.provider import Stage
 from meshwright.parallel.collectives import gather_over, sum_over
 from meshwright.parallel.splits import split_parameter
 from meshwright.parallel.tensor import embed_share, gather_rows
 from meshwright.runtime.mesh import Axis
 from meshwright.runtime.transfer import upload
-
-
-class Block(nn.Module):
-    def __init__(self, arch: Architecture, layer: int, setting: Setting, biased: bool) -> None:
-        super().__init__()
-        self.input_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps)
-        self.self_attn = Attention(arch, layer, setting)
-        self.post_attention_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps)
-        is_sparse = layer in arch.sparse_layers
-        self.mlp = SparseFeedForward(arch, setting, biased) if is_sparse else FeedForward(arch, setting)
-
-    def forward(
-        self, x: Tensor, at: Positions, cache: KeyValues | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        x = x + self.self_attn(self.input_layernorm(x), at, cache)
-        out, routing = self.mlp(self.post_attention_layernorm(x), at)
-        return x + out, routing
 
 
 class Body(nn.Module):
@@ -73,11 +55,12 @@ class Decoder(nn.Module):
         self.sparse_layers = [layer for layer in layers if layer in arch.sparse_layers]
         self.load: Tensor | None = None
         """[this stage's sparse layers, experts]: how often this rank's tokens chose each, since last read."""
-        self.model = Body({str(layer): Block(arch, layer, setting, balancing == "bias") for layer in layers})
+        biased = balancing == "bias"
+        self.model = Body({str(layer): make_block(arch, layer, setting, biased) for layer in layers})
         if stage.is_first or (stage.is_last and arch.tied):
             self.model.embed_tokens = nn.Embedding(arch.vocab_size, arch.hidden_size)
         if stage.is_last:
-            self.model.norm = RMSNorm(arch.hidden_size, arch.norm_eps)
+            self.model.norm = RMSNorm(arch.hidden_size, arch.norm_eps, setting.kernels)
             if not arch.tied:
                 self.lm_head = nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
 
@@ -99,75 +82,78 @@ class Decoder(nn.Module):
         attention_mask: Rows | None = None,
         targets: Rows | None = None,
         output: Literal["loss_sum", "logprobs", "logits", "hidden"] | None = None,
+        stream: Stream | None = None,
     ) -> Any:
         """`x` and `aux` come from the stage before. `targets[t]` is what position t must predict, or -100.
+        The trainer also gives the `stream` of these inputs, so that each stage need not work it out again.
 
         The last stage returns a dict, equal on all tp and cp ranks, that holds `output` (by default
         `loss_sum` if there are targets and otherwise `logits`), and with experts `aux_loss` for each row.
         """
         anchor, tp = next(self.parameters()), self.setting.tp
-        stream = flatten(input_ids, position_ids, attention_mask, self.setting.mesh, anchor.device)
+        if stream is None:
+            inputs = (
+                input_ids,
+                position_ids,
+                attention_mask,
+                None if output in ("logits", "hidden") else targets,
+            )
+            stream = Stream(inputs, self.arch.vocab_size, self.setting.mesh, anchor.device)
         ways = tp.axis.size if tp.splits_tokens else 1
-        x = self._embed(stream, input_ids) if x is None else x[: stream.share.size // ways]
+        x = self._embed(stream.indices.ids) if x is None else x[: stream.size // ways]
         at = self._positions(stream, x.dtype)
         routings = []
         for block in self.model.layers.values():
             x, routing = block(x, at)
             routings += [] if routing is None else [routing]
         if routings:
-            aux = self._balance(torch.stack(routings), stream, aux)
+            aux = self._balance(Routing(*map(torch.stack, zip(*routings, strict=True))), stream, aux)
         if not self.stage.is_last:  # A pipeline sends tensors of one shape.
             x = F.pad(x, (0, 0, 0, stream.capacity // ways - len(x)))
             return x if aux is None else (x, aux)
 
         output = output or ("logits" if targets is None else "loss_sum")
-        outputs: dict[str, Tensor] = {
-            output: self._head(tp.enter(self.model.norm(x)), stream, targets, output)
-        }
+        outputs: dict[str, Tensor] = {output: self._head(tp.enter(self.model.norm(x)).wait(), stream, output)}
         if aux is not None:
             mean_over_layers = self.arch.aux_loss_coef / len(self.arch.sparse_layers)
             outputs["aux_loss"] = sum_over(aux, self.setting.mesh.sequence) * mean_over_layers
         return outputs
 
-    def _embed(self, stream: Stream, input_ids: Rows) -> Tensor:
-        ids = stream.upload(self._checked(stream.take(input_ids, 0), "input_ids"))
+    def _embed(self, ids: Tensor) -> Tensor:
         if self.setting.tp.axis.size == 1:
             return F.embedding(ids, self.model.embed_tokens.weight, self.arch.pad_id)
         partial = embed_share(ids, self.model.embed_tokens.weight, self.vocabulary.start, self.arch.pad_id)
-        return self.setting.tp.leave(partial)
-
-    def _checked(self, ids: np.ndarray, name: str) -> np.ndarray:
-        # A rank that holds part of the vocabulary would take a stray id for another rank's.
-        for stray in ids[(ids < 0) | (ids >= self.arch.vocab_size)][:1]:
-            raise InputError(f"{name} holds {stray}, outside the model's {self.arch.vocab_size} token ids.")
-        return ids
+        return self.setting.tp.leave(partial).wait()
 
     def _positions(self, stream: Stream, dtype: torch.dtype) -> Positions:
-        cos, sin = self._rotation(stream.upload(stream.take(stream.positions, 0)), dtype)
-        keys = None if stream.share.keys is None else stream.upload(stream.share.keys)
+        indices = stream.indices
+        cos, sin = self._rotation(indices.positions, dtype)
+        spans = Spans(indices.q_bounds, indices.k_bounds, stream.longest)
         if not self.sparse_layers:
-            return Positions(cos, sin, stream.spans(), keys)
-        return Positions(cos, sin, stream.spans(), keys, stream.upload(stream.row_of_token), stream.shape[0])
+            return Positions(cos, sin, spans, indices.keys)
+        rows = self.setting.tp.own_tokens(indices.rows).clone()
+        in_row = torch.arange(stream.shape[0], device=rows.device)[:, None] == rows
+        return Positions(cos, sin, spans, indices.keys, rows, in_row.float())
 
     def _rotation(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         self.frequencies = upload(self.frequencies, positions.device)
         angles = positions[:, None, None].float() * self.frequencies
         return (angles.cos() * self.rope_scale).to(dtype), (angles.sin() * self.rope_scale).to(dtype)
 
-    def _balance(self, routing: Tensor, stream: Stream, aux: Tensor | None) -> Tensor | None:
+    def _balance(self, routing: Routing, stream: Stream, aux: Tensor | None) -> Tensor | None:
         if self.training:
-            load = routing[:, 0].detach().sum(1).long()
+            load = routing.counts.sum(1).long()
             self.load = load if self.load is None else self.load + load
         if not self.has_aux_loss:
             return None
-        loss = balancing_loss(routing, stream.upload(stream.row_lengths), self.setting.mesh.sequence)
+        loss = balancing_loss(routing, stream.indices.row_lengths, self.setting.mesh.sequence)
         return loss if aux is None else aux + loss
 
     @property
     def _output_weight(self) -> Tensor:
         return (self.model.embed_tokens if self.arch.tied else self.lm_head).weight
 
-    def _head(self, hidden: Tensor, stream: Stream, targets: Rows | None, output: str) -> Tensor:
+    def _head(self, hidden: Tensor, stream: Stream, output: str) -> Tensor:
         kernels, mesh, weight = self.setting.kernels, self.setting.mesh, self._output_weight
         if output == "hidden":
             return stream.to_rows(gather_over(hidden, mesh.cp))
@@ -176,14 +162,11 @@ class Decoder(nn.Module):
             weight = gather_rows(weight, self.arch.vocab_size, mesh.tp)
         if output == "logits":
             return F.linear(stream.to_rows(gather_over(hidden, mesh.cp)), weight)
-        if targets is None or output not in ("loss_sum", "logprobs"):
+        ids, supervised = stream.indices.targets, stream.indices.supervised
+        if ids is None or supervised is None or output not in ("loss_sum", "logprobs"):
             raise InputError(
                 f"output={output!r} must be logits or hidden, or with targets loss_sum or logprobs."
             )
-
-        wanted = stream.take(on_host(targets), losses.IGNORED)
-        places = np.flatnonzero(wanted != losses.IGNORED)
-        ids, supervised = stream.upload(self._checked(wanted[places], "targets")), stream.upload(places)
         picked = hidden.index_select(0, supervised)
         if output == "logprobs":
             values = losses.token_log_probs(picked, weight, ids, kernels)
@@ -201,7 +184,9 @@ class Decoder(nn.Module):
         x = self.model.embed_tokens(ids)
         cos, sin = self._rotation(torch.arange(past, total, device=x.device), x.dtype)
         q, k = (torch.tensor([0, size], dtype=torch.int32, device=x.device) for size in (len(ids), total))
-        at = Positions(cos, sin, Spans(q, k, total), rows=torch.zeros_like(ids), row_count=1)
+        at = Positions(
+            cos, sin, Spans(q, k, total), rows=torch.zeros_like(ids), in_row=x.new_ones(1, len(ids)).float()
+        )
         for block, layer_cache in zip(self.model.layers.values(), cache, strict=True):
             x, _ = block(x, at, layer_cache)
         return F.linear(self.model.norm(x[-1]), self._output_weight)

@@ -1,6 +1,6 @@
 """The built-in decoder as a `ModelProvider`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,10 +9,14 @@ from torch import nn
 from meshwright.config import Config, DistributedConfig
 from meshwright.config.architecture import read_architecture
 from meshwright.config.layout import check_layout, split_layers
+from meshwright.kernels.attention import flash_attention
 from meshwright.kernels.choose import choose_kernels
+from meshwright.kernels.compiling import compiles
+from meshwright.kernels.flash_versions import activate_newest_flash
 from meshwright.kernels.float8 import float8_linear, require_torchao
 from meshwright.models.decoder.layers import Setting
 from meshwright.models.decoder.model import Decoder
+from meshwright.models.decoder.stream import Stream
 from meshwright.models.families import family_mapper, load_pretrained
 from meshwright.models.init import init_normal
 from meshwright.models.provider import ModelProvider, Stage
@@ -54,14 +58,27 @@ class DecoderProvider(ModelProvider):
         layout, mesh = runtime.layout, runtime.mesh
         layers = self.stage_layers(layout)[stage.index] if stage.count > 1 else range(self.arch.layers)
         tp = TensorParallel(mesh.tp, layout.sequence_parallel)
-        kernels, recipe = choose_kernels(runtime.device, runtime.dtype), self._job.train.float8
-        linear = kernels.linear if recipe is None else float8_linear(recipe, runtime.device, kernels.linear)
+        compiled, recipe = compiles(self._job.train.compile, runtime.device), self._job.train.float8
+        kernels = choose_kernels(runtime.device, runtime.dtype, compiled)
+        if kernels.attention is flash_attention:
+            activate_newest_flash(runtime.device, self.arch.head_dim)
+        linear = None if recipe is None else float8_linear(recipe, runtime.device, kernels.linear)
         setting = Setting(kernels, mesh, tp, linear)
         return Decoder(self.arch, stage, layers, setting, self._job.model.balancing, layout.loss_parallel)
 
     def parallelize(self, module: nn.Module, runtime: Runtime) -> None:
         assert isinstance(module, Decoder)
         module.split()
+
+    def prepare_inputs(self, inputs: Any, runtime: Runtime, earlier: Any = None) -> Any:
+        """Add the stream of real tokens, which every stage and a reference model then share."""
+        if not isinstance(inputs, Mapping) or "input_ids" not in inputs:
+            return inputs
+        targets = None if inputs.get("output") in ("logits", "hidden") else inputs.get("targets")
+        rows = inputs["input_ids"], inputs.get("position_ids"), inputs.get("attention_mask"), targets
+        if earlier is not None and earlier["stream"].is_of(rows):
+            return {**inputs, "stream": earlier["stream"]}
+        return {**inputs, "stream": Stream(rows, self.vocab_size, runtime.mesh, runtime.device)}
 
     def load(self, shards: Sequence[Shard], runtime: Runtime) -> Collection[str]:
         return () if self.source is None else load_pretrained(self.source, self.arch, shards)

@@ -1,19 +1,23 @@
 """A micro-batch as one flat stream of this rank's real tokens. Padding gets no compute.
 
-The indices are worked out on the host, so that the device never has to report a size.
+The indices are worked out on the host, so that the device never has to report a size. For the built-in
+data that happens in the prefetch thread.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from meshwright.errors import InputError
 from meshwright.kernels.attention import Spans
-from meshwright.parallel.context import TokenShare, share_size, share_tokens
+from meshwright.models.losses import IGNORED
+from meshwright.parallel.context import share_size, share_tokens
 from meshwright.runtime.mesh import Mesh
-from meshwright.runtime.transfer import upload
+from meshwright.runtime.private import map_tensors
+from meshwright.runtime.transfer import pinned, upload
 
 Rows = Tensor | np.ndarray
 """[rows, seq_len]. A tensor on an accelerator is read back, which makes the host wait."""
@@ -28,65 +32,109 @@ class Positions(NamedTuple):
     keys: Tensor | None = None
     """Under cp: which of all ranks' keys the spans read."""
     rows: Tensor | None = None
-    """For routers: each token's sequence. Padding has the index `row_count`."""
-    row_count: int = 0
+    """For routers: the sequence of each token that this rank routes. Padding has the one after the last."""
+    in_row: Tensor | None = None
+    """[rows, those tokens]: 1 where a token is in a row."""
+
+    @property
+    def tokens(self) -> int:
+        return self.cos.shape[0]
 
 
-@dataclass(frozen=True)
-class Stream:
-    shape: tuple[int, int]
-    real: np.ndarray
+class Indices(NamedTuple):
+    """What the device needs of a stream. The first three have an entry for each of this rank's places."""
+
+    ids: Tensor
+    positions: Tensor
+    rows: Tensor
+    row_lengths: Tensor
+    q_bounds: Tensor
+    k_bounds: Tensor
+    keys: Tensor | None
+    real: Tensor
     """Where the real tokens are in the flattened rows."""
-    positions: np.ndarray
-    share: TokenShare
-    multiple: int
-    capacity: int
-    """The largest `share.size` that rows of this shape can have."""
-    device: torch.device
+    places: Tensor
+    """Where they are among the places of all cp ranks."""
+    supervised: Tensor | None
+    """This rank's places that have a target."""
+    targets: Tensor | None
 
-    def take(self, values: Rows, padding: int) -> np.ndarray:
-        """This rank's tokens' entries of `values`."""
-        mine = np.full(self.share.size, padding, dtype=np.int64)
-        mine[: len(self.share.tokens)] = on_host(values).reshape(-1)[self.real[self.share.tokens]]
-        return mine
 
-    def upload(self, array: np.ndarray) -> Tensor:
-        return upload(torch.from_numpy(array), self.device)
+Inputs = tuple[Rows, Rows | None, Rows | None, Rows | None]
+"""`input_ids`, `position_ids`, `attention_mask` and `targets`."""
 
-    @property
-    def row_of_token(self) -> np.ndarray:
-        return self.take(np.arange(self.shape[0]).repeat(self.shape[1]), self.shape[0])
 
-    @property
-    def row_lengths(self) -> np.ndarray:
-        return np.bincount(self.real // self.shape[1], minlength=self.shape[0])
+class Stream:
+    """A document starts at each position 0, and at the first real token of each row."""
 
-    def spans(self) -> Spans:
-        longest = max(self.shape[1], self.multiple + 1)  # A row, or the padding.
-        return Spans(self.upload(self.share.q_bounds), self.upload(self.share.k_bounds), longest)
+    def __init__(self, inputs: Inputs, vocab_size: int, mesh: Mesh, device: torch.device) -> None:
+        """Any thread may call this."""
+        ids, position_ids, mask, targets = arrays = [_on_host(values) for values in inputs]
+        self._inputs = [np.copy(array) for array in arrays]  # A task may change the batch in place.
+        self._device = device
+        self.shape = rows, length = ids.shape
+        is_real = np.ones(self.shape, dtype=bool) if mask is None else mask != 0
+        counted = is_real.cumsum(1) - 1
+        positions = counted if position_ids is None else np.broadcast_to(position_ids, self.shape)
+        real = np.flatnonzero(is_real)
+        starts = np.flatnonzero(((positions == 0) | (counted == 0))[is_real])
+        multiple = 16 * mesh.tp.size  # Sequence parallel needs equal shares, and float8 multiples of 16.
+        share = share_tokens(np.diff(starts, append=len(real)), mesh.cp, multiple)
+        self.size = share.size
+        self.capacity = share_size(rows * length, mesh.cp.size, multiple)
+        """The largest `size` that rows of this shape can have."""
+        self.longest = max(length, multiple + 1)
+        """No span is longer: each is within a row, or is the padding."""
+
+        def mine(values: np.ndarray, padding: int) -> np.ndarray:
+            entries = np.full(share.size, padding, dtype=np.int64)
+            entries[: len(share.tokens)] = values.reshape(-1)[real[share.tokens]]
+            return entries
+
+        supervised = None
+        if targets is not None:
+            targets = mine(targets, IGNORED)
+            supervised = np.flatnonzero(targets != IGNORED)
+            targets = _checked(targets[supervised], "targets", vocab_size)
+        indices = {
+            "ids": _checked(mine(ids, 0), "input_ids", vocab_size),
+            "positions": mine(positions, 0),
+            "rows": mine(np.arange(rows).repeat(length), rows),
+            "row_lengths": is_real.sum(1),
+            "q_bounds": share.q_bounds,
+            "k_bounds": share.k_bounds,
+            "keys": share.keys,
+            "real": real,
+            "places": share.places,
+            "supervised": supervised,
+            "targets": targets,
+        }
+        self._pinned: dict[str, Any] = {
+            name: None if array is None else pinned(torch.from_numpy(array), device)
+            for name, array in indices.items()
+        }
+
+    def is_of(self, inputs: Inputs) -> bool:
+        return all(np.array_equal(a, _on_host(b)) for a, b in zip(self._inputs, inputs, strict=True))
+
+    @cached_property
+    def indices(self) -> Indices:
+        """On the device."""
+        return map_tensors(lambda tensor: upload(tensor, self._device), Indices(**self._pinned))
 
     def to_rows(self, all_places: Tensor) -> Tensor:
         """Values for all cp ranks' places, back as [rows, seq_len, ...] with zeros at the padding."""
         rows = all_places.new_zeros(self.shape[0] * self.shape[1], *all_places.shape[1:])
-        values = all_places.index_select(0, self.upload(self.share.places))
-        return rows.index_copy(0, self.upload(self.real), values).unflatten(0, self.shape)
+        values = all_places.index_select(0, self.indices.places)
+        return rows.index_copy(0, self.indices.real, values).unflatten(0, self.shape)
 
 
-def on_host(values: Rows) -> np.ndarray:
+def _on_host(values: Rows | None) -> Any:
     return values.cpu().numpy() if isinstance(values, Tensor) else values
 
 
-def flatten(
-    input_ids: Rows, position_ids: Rows | None, mask: Rows | None, mesh: Mesh, device: torch.device
-) -> Stream:
-    """A document starts at each position 0, and at the first real token of each row."""
-    rows, length = input_ids.shape
-    is_real = np.ones((rows, length), dtype=bool) if mask is None else on_host(mask) != 0
-    counted = is_real.cumsum(1) - 1
-    positions = counted if position_ids is None else np.broadcast_to(on_host(position_ids), (rows, length))
-    real = np.flatnonzero(is_real)
-    starts = np.flatnonzero(((positions == 0) | (counted == 0))[is_real])
-    multiple = 16 * mesh.tp.size  # Sequence parallel needs equal shares, and float8 multiples of 16.
-    share = share_tokens(np.diff(starts, append=len(real)), mesh.cp, multiple)
-    capacity = share_size(rows * length, mesh.cp.size, multiple)
-    return Stream((rows, length), real, positions, share, multiple, capacity, device)
+def _checked(ids: np.ndarray, name: str, vocab_size: int) -> np.ndarray:
+    # A rank that holds part of the vocabulary would take a stray id for another rank's.
+    for stray in ids[(ids < 0) | (ids >= vocab_size)][:1]:
+        raise InputError(f"{name} holds {stray}, outside the model's {vocab_size} token ids.")
+    return ids

@@ -158,9 +158,9 @@ class _Faker(Tracker):
         self._fake = private.fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.__name__.startswith("all_to_all_single") and not _is_fake(args[0]):
+            return args[0].clone()  # Peers route as this rank does.
         if op.namespace == "c10d":
-            if op is torch.ops.c10d.alltoall_base_.default and not _is_fake(args[0]):
-                args[0].copy_(args[1])  # Peers route as this rank does.
             if op is torch.ops.c10d.recv_.default and not _is_fake(args[0][0]):
                 args[0][0].fill_(1)  # Stages vote on whether their shapes are known.
             return op(*args, **kwargs)

@@ -77,9 +77,8 @@ def track_step(job: Job, batch: Batch, tracker: Tracker) -> Memory:
     """The peak of one step. What is not a rank's own weights, gradients or state counts as activations."""
     weights = job.model.weights
     weights.collect_gradients()  # Zeros: an update with them makes the state that every later step has.
-    job.optimizers.step(
-        *(torch.ones((), dtype=t, device=job.runtime.device) for t in (torch.float32, torch.bool))
-    )
+    one = torch.ones((), device=job.runtime.device)
+    job.optimizers.step(one, one.bool())
     weights.clear_gradients()
     tracker.peak = tracker.live
     totals = job.compute_gradients(batch)

@@ -1,0 +1,34 @@
+"""How meshwright calls `torch.compile`."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+
+from meshwright.runtime.device import is_accelerator
+from meshwright.runtime.private import mark_rows_dynamic
+
+
+def compiles(setting: bool | Literal["auto"], device: torch.device) -> bool:
+    """What `train.compile` means on this device."""
+    return is_accelerator(device) if setting == "auto" else setting
+
+
+def compile_function(function: Callable[..., Any], keeps_order: bool = False) -> Callable[..., Any]:
+    """A method has one graph for all modules of its class, so compile time does not grow with depth.
+
+    Inductor reorders operators to save memory, which would undo an overlap with collectives that the function
+    has arranged. `keeps_order` forbids that.
+    """
+    options: dict[str, Any] = {"reorder_for_peak_memory": False} if keeps_order else {}
+    if torch.distributed.is_initialized():
+        # When a peer hangs, launches block once the device's queue is full. This launcher would then keep
+        # Python's lock, and so silence the watchdog of a healthy rank.
+        options["use_static_cuda_launcher"] = False
+    compiled = torch.compile(function, options=options or None)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        mark_rows_dynamic((args, kwargs))  # Micro-batches differ in rows, tokens and documents.
+        return compiled(*args, **kwargs)
+
+    return call

@@ -1,0 +1,60 @@
+"""The loss of one chunk of logits, and its gradient in the logits' memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from meshwright.kernels.compiling import compile_function
+
+OverRanks = Callable[[Tensor], Tensor] | None
+"""Turns each token's log-sum-exp of this rank's logits into that of all ranks'. None on one rank."""
+CrossEntropy = Callable[[Tensor, Tensor, OverRanks, bool], tuple[Tensor, Tensor | None]]
+"""Takes logits [tokens, this rank's vocabulary], which it uses up; targets, of which those outside that range
+are other ranks'; and whether a gradient is wanted. Returns the summed loss of this rank's targets, and the
+gradient of all ranks' loss by these logits."""
+
+
+def in_place_cross_entropy(
+    logits: Tensor, targets: Tensor, over_ranks: OverRanks, wants_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    dtype, logits = logits.dtype, logits.float()
+    is_mine = ((targets >= 0) & (targets < logits.shape[1])).float()[:, None]
+    targets, corner = targets.clamp(0, logits.shape[1] - 1)[:, None], logits[:, 0].clone()
+    log_probs = torch.log_softmax(logits, dim=1, out=logits)
+    if over_ranks is not None:
+        mine = corner - log_probs[:, 0]
+        log_probs.add_((mine - over_ranks(mine))[:, None])
+    loss = -(log_probs.gather(1, targets) * is_mine).sum()
+    return loss, log_probs.exp_().scatter_add_(1, targets, -is_mine).to(dtype) if wants_gradient else None
+
+
+def compiled_cross_entropy() -> CrossEntropy:
+    """Two fused passes over the logits, which never exist in float32."""
+    summarize, to_gradient = compile_function(_summarize), compile_function(_to_gradient)
+
+    def cross_entropy(
+        logits: Tensor, targets: Tensor, over_ranks: OverRanks, wants_gradient: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        targets = targets.clone()  # The compiler would make a graph for each place of a slice.
+        log_sums, picked, is_mine = summarize(logits, targets)
+        log_sums = log_sums if over_ranks is None else over_ranks(log_sums)
+        if wants_gradient:
+            to_gradient(logits, targets, log_sums)
+        return ((log_sums - picked) * is_mine).sum(), logits if wants_gradient else None
+
+    return cross_entropy
+
+
+def _summarize(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    inside = targets.clamp(0, logits.shape[1] - 1)
+    return (
+        logits.float().logsumexp(1),
+        logits.gather(1, inside[:, None])[:, 0].float(),
+        (inside == targets).float(),
+    )
+
+
+def _to_gradient(logits: Tensor, targets: Tensor, log_sums: Tensor) -> None:
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    logits.copy_((logits.float() - log_sums[:, None]).exp() - is_target.float())

@@ -1,0 +1,97 @@
+"""The decoder's two kinds of block. Each returns the residual stream, and its routing if it has experts.
+
+A block's `traced_parts` are compiled and recomputed one by one, where its `forward` as a whole must not be.
+"""
+
+from torch import Tensor, nn
+
+from meshwright.config.architecture import Architecture
+from meshwright.models.decoder.experts import Routed, Routing, SparseFeedForward
+from meshwright.models.decoder.layers import Attention, FeedForward, KeyValues, RMSNorm, Setting, add_bias
+from meshwright.models.decoder.stream import Positions
+from meshwright.parallel.blocks import Part
+from meshwright.parallel.collectives import Pending
+from meshwright.parallel.expert import Exchange, Order
+from meshwright.parallel.late_gradient import LateGradient
+
+
+class Block(nn.Module):
+    def __init__(self, arch: Architecture, layer: int, setting: Setting) -> None:
+        super().__init__()
+        self.setting = setting
+        self.input_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps, setting.kernels)
+        self.self_attn = Attention(arch, layer, setting)
+        self.post_attention_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps, setting.kernels)
+
+    @property
+    def _attends_apart(self) -> bool:
+        """In one graph, Inductor fuses the two norms' backward, and so undoes the overlaps of tp and cp."""
+        return self.setting.mesh.sequence.size > 1
+
+    def attend(self, x: Tensor, at: Positions, cache: KeyValues | None) -> Tensor:
+        return self.self_attn(self.input_layernorm(x), at, cache)
+
+
+class DenseBlock(Block):
+    def __init__(self, arch: Architecture, layer: int, setting: Setting) -> None:
+        super().__init__(arch, layer, setting)
+        self.mlp = FeedForward(arch, setting)
+
+    @property
+    def traced_parts(self) -> list[Part]:
+        return [(self, "attend"), (self, "feed")] if self._attends_apart else [(self, "forward")]
+
+    def forward(self, x: Tensor, at: Positions, cache: KeyValues | None = None) -> tuple[Tensor, None]:
+        leaving = self.setting.tp.leave(self.attend(x, at, cache))
+        late = self.setting.put_off(self.mlp.down_proj, at.tokens)
+        return self.feed(x, leaving.wait(), at, late), None
+
+    def feed(self, x: Tensor, attended: Tensor, at: Positions, late: LateGradient | None) -> Tensor:
+        x = x + add_bias(attended, self.self_attn.o_proj)
+        return x + self.mlp(self.post_attention_layernorm(x), at, late)
+
+
+class SparseBlock(Block):
+    def __init__(self, arch: Architecture, layer: int, setting: Setting, biased: bool) -> None:
+        super().__init__(arch, layer, setting)
+        self.mlp = SparseFeedForward(arch, setting, biased)
+
+    @property
+    def traced_parts(self) -> list[Part]:
+        """Between them tokens are exchanged and FSDP gathers the experts, neither of which can be traced."""
+        if self.setting.mesh.stage.size == 1:
+            return [(self, "forward")]
+        first = ["attend", "route"] if self._attends_apart else ["attend_and_route"]
+        return [
+            *((self, method) for method in first),
+            (self.mlp.experts, "compute"),
+            (self.mlp, "weigh"),
+            (self, "combine"),
+        ]
+
+    def forward(self, x: Tensor, at: Positions, cache: KeyValues | None = None) -> tuple[Tensor, Routing]:
+        x, rows, routed = self.attend_and_route(x, at, cache)
+        ep = self.setting.mesh.ep
+        exchange = Exchange.agree(routed.counts, ep) if ep.size > 1 else None
+        rows = self.mlp.experts(rows, routed.counts, exchange)
+        returning = Pending(rows) if exchange is None else exchange.send_back(rows)
+        weights, routing = self.mlp.weigh(routed, at)
+        return self.combine(x, returning.wait(), weights, routed.order), routing
+
+    def attend_and_route(
+        self, x: Tensor, at: Positions, cache: KeyValues | None
+    ) -> tuple[Tensor, Tensor, Routed]:
+        return self.route(x, self.setting.tp.leave(self.attend(x, at, cache)).wait())
+
+    def route(self, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor, Routed]:
+        x = x + add_bias(attended, self.self_attn.o_proj)
+        return x, *self.mlp.route(self.post_attention_layernorm(x))
+
+    def combine(self, x: Tensor, rows: Tensor, weights: Tensor, order: Order) -> Tensor:
+        return x + self.mlp.combine(rows, weights, order)
+
+
+def make_block(arch: Architecture, layer: int, setting: Setting, biased: bool) -> Block:
+    if layer in arch.sparse_layers:
+        return SparseBlock(arch, layer, setting, biased)
+    return DenseBlock(arch, layer, setting)
