@@ -3,12 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 FLOOR_VENV ?= .venv-floor
+NULL_VENV ?= .venv-null-gpu
 BIN = $(VENV)/bin
 # Byte-compiling every module would triple the time that installing takes.
 INSTALL = $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 PARALLEL = -q --numprocesses logical --maxprocesses 4
 
-.PHONY: demo test lint format docs matrix chaos test-slurm test-floor wheels test-gpu bench bench-gpu
+.PHONY: demo test lint format docs matrix chaos test-slurm test-floor wheels test-gpu bench bench-gpu \
+	test-null-gpu bench-null-gpu
 
 $(VENV)/.base: pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -57,6 +59,19 @@ test-slurm: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers $(if $(GSM8K),--gsm8k '$(GSM8K)')
 	$(BIN)/python -m benchmarks.scaling
+
+# The null GPU needs a build of torch for CUDA 13, whatever build the other environments have.
+$(NULL_VENV)/.ready: pyproject.toml $(CONSTRAINTS)
+	test -x $(NULL_VENV)/bin/python || $(PYTHON) -m venv $(NULL_VENV)
+	sed 's/^torch==.*/torch==2.14.1/' $(CONSTRAINTS) >$(NULL_VENV)/constraints.txt
+	$(NULL_VENV)/bin/pip install --quiet --no-compile --constraint $(NULL_VENV)/constraints.txt --editable '.[test]'
+	touch $@
+
+test-null-gpu: $(NULL_VENV)/.ready
+	$(NULL_VENV)/bin/python -m tests.null_gpu -m pytest -q --numprocesses 2 --dist loadfile tests/null_gpu $(FLAGS)
+
+bench-null-gpu: $(NULL_VENV)/.ready
+	$(NULL_VENV)/bin/python -m tests.null_gpu -m benchmarks.null_gpu $(FLAGS)
 
 # What a machine with torch and Transformers most often lacks. Their own needs are named too, since pip would
 # follow some to a second torch.

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import pytest
+
 from meshwright.launch.local import launch
 from meshwright.observe.history import read_history
 from meshwright.train.trainer import Trainer
@@ -35,6 +37,15 @@ def fit_each(configs):
         with control.tracing(folder / f"{os.environ.get('RANK', 0)}.trace"), Trainer(config) as trainer:
             trainer.fit()
     return control.devices_in_use()
+
+
+def assert_follows(found, expected, tolerance=1e-2):
+    """bfloat16 keeps the losses of float32 within `tolerance`, and gradient norms within five times it."""
+    assert not any(line.get("skipped") for line in found)
+    assert support.curve(found, "loss") == pytest.approx(support.curve(expected, "loss"), rel=tolerance)
+    assert found[-1]["eval/loss"] == pytest.approx(expected[-1]["eval/loss"], rel=tolerance)
+    norms = [support.curve(lines, "grad_norm") for lines in (found, expected)]
+    assert norms[0] == pytest.approx(norms[1], rel=5 * tolerance)
 
 
 def history(config):

@@ -1,0 +1,73 @@
+"""Whole runs on one null GPU in bfloat16, beside float32 on the CPU."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from meshwright import RunError, Trainer
+from tests import support
+from tests.null_gpu.support import DENSE, SPARSE, assert_follows, cpu_job, fit_each, on_gpu, on_ranks
+from tests.support import run_command, stored_tensors, train
+from tests.weights.tiny import load_model, save_model
+
+TRANSFORMERS = {"model": {"implementation": "transformers"}}
+CASES = {
+    "dense, compiled": (DENSE, {"train": {"compile": "auto"}}),
+    "experts, compiled, selective": (SPARSE, {"train": {"compile": "auto", "recompute": "selective"}}),
+    "experts of odd sizes": (support.SPARSE | {"num_hidden_layers": 2}, {"train": {"recompute": "full"}}),
+    "bias, Muon": (SPARSE, {"model": {"balancing": "bias"}, "optimizer": {"name": "muon"}}),
+    "stochastic rounding": (DENSE, {"optimizer": {"fp32_main_params": False}}),
+    "float8": (DENSE, {"train": {"float8": "tensorwise", "recompute": "selective"}}),
+    "float8 by rows": (DENSE, {"train": {"float8": "rowwise"}}),
+    "Transformers' Llama": (DENSE, TRANSFORMERS),
+    "Transformers' Gemma 2": (DENSE | {"model_type": "gemma2", "sliding_window": 5}, {}),
+    "Transformers' experts": (
+        {key: value for key, value in SPARSE.items() if key != "router_aux_loss_coef"} | {"num_experts": 4},
+        TRANSFORMERS,
+    ),
+}
+
+
+def run_on_both(config, tmp_path):
+    """On the GPU the run is saved in the background after two steps, and resumed."""
+    expected = train(config.replace(train={"float8": None, "compile": False}))
+    gpu = on_gpu(config, tmp_path / "gpu").replace(export={"dir": str(tmp_path / "export")})
+    train(gpu.replace(train={"stop_at": 2}))
+    found = train(gpu)
+    assert_follows(found, expected, 2e-2 if config.train.float8 else 1e-2)
+    with Trainer(gpu) as reopened:
+        assert reopened.evaluate()["eval/loss"] == pytest.approx(found[-1]["eval/loss"], rel=1e-6)
+    return gpu, found
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_trains_resumes_evaluates_and_exports_as_on_the_cpu(tmp_path, case):
+    arch, sections = CASES[case]
+    gpu, lines = run_on_both(cpu_job(tmp_path / "cpu", arch, **sections), tmp_path)
+    if gpu.model.balancing != "bias":  # Transformers' model has no such bias.
+        exported = cpu_job(tmp_path / "exported", {}, model={"source": gpu.export.dir})
+        assert Trainer(exported).evaluate()["eval/loss"] == pytest.approx(lines[-1]["eval/loss"], rel=1e-2)
+        name = "model.layers.1.self_attn.q_proj.weight"
+        stored = stored_tensors(gpu.run.dir)[f"model/{name}"]
+        assert torch.equal(load_model(gpu.export.dir).get_parameter(name), stored.float())
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [("qwen2", {}), ("gpt2", {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0})],
+    ids=["built in", "Transformers"],
+)
+def test_lora_on_a_source_exports_its_adapters_and_generates(tmp_path, family, keys):
+    source = save_model(tmp_path / "source", family, **keys)
+    config = cpu_job(tmp_path / "cpu", {}, model={"source": str(source)}, lora={"rank": 4})
+    gpu, _ = run_on_both(config.replace(data={"tokenizer": "bytes"}), tmp_path)
+    adapters = load_file(tmp_path / "export/adapter_model.safetensors")
+    assert adapters and all(tensor.isfinite().all() and tensor.any() for tensor in adapters.values())
+    status, output = run_command("generate", gpu.run.dir, "--prompt", "ab", "--max-tokens", 3)
+    assert status == 0, output
+
+
+def test_running_out_of_memory_is_explained(tmp_path, monkeypatch):
+    monkeypatch.setenv("NULL_GPU_MEMORY_MIB", "16")
+    with pytest.raises(RunError, match=r"(?s)ran out of memory.*train\.micro_batch_size"):
+        on_ranks(fit_each, 1, [on_gpu(cpu_job(None), tmp_path)])
