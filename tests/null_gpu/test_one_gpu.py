@@ -21,9 +21,11 @@ CASES = {
     "float8 by rows": (DENSE, {"train": {"float8": "rowwise"}}),
     "Transformers' Llama": (DENSE, TRANSFORMERS),
     "Transformers' Gemma 2": (DENSE | {"model_type": "gemma2", "sliding_window": 5}, {}),
-    "Transformers' experts": (
-        {key: value for key, value in SPARSE.items() if key != "router_aux_loss_coef"} | {"num_experts": 4},
-        TRANSFORMERS,
+    # With so many experts, some get no token.
+    "Transformers' experts": (DENSE | {"model_type": "mixtral", "num_local_experts": 40}, TRANSFORMERS),
+    "Transformers' experts, compiled": (
+        DENSE | {"model_type": "mixtral", "num_local_experts": 40},
+        TRANSFORMERS | {"train": {"compile": "auto"}},
     ),
 }
 
@@ -31,7 +33,9 @@ CASES = {
 def run_on_both(config, tmp_path):
     """On the GPU the run is saved in the background after two steps, and resumed."""
     expected = train(config.replace(train={"float8": None, "compile": False}))
-    gpu = on_gpu(config, tmp_path / "gpu").replace(export={"dir": str(tmp_path / "export")})
+    gpu = on_gpu(config, tmp_path / "gpu")
+    if config.model.balancing != "bias":  # Transformers' format has no place for the bias.
+        gpu = gpu.replace(export={"dir": str(tmp_path / "export")})
     train(gpu.replace(train={"stop_at": 2}))
     found = train(gpu)
     assert_follows(found, expected, 2e-2 if config.train.float8 else 1e-2)
@@ -44,7 +48,7 @@ def run_on_both(config, tmp_path):
 def test_a_run_trains_resumes_evaluates_and_exports_as_on_the_cpu(tmp_path, case):
     arch, sections = CASES[case]
     gpu, lines = run_on_both(cpu_job(tmp_path / "cpu", arch, **sections), tmp_path)
-    if gpu.model.balancing != "bias":  # Transformers' model has no such bias.
+    if gpu.export.dir is not None:
         exported = cpu_job(tmp_path / "exported", {}, model={"source": gpu.export.dir})
         assert Trainer(exported).evaluate()["eval/loss"] == pytest.approx(lines[-1]["eval/loss"], rel=1e-2)
         name = "model.layers.1.self_attn.q_proj.weight"

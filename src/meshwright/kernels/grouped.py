@@ -59,11 +59,15 @@ def _aligned(tensor: Tensor, dims: int) -> Tensor:
 
 
 def _grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    if not len(x):  # A rank's experts may get no rows at all.
+        return x.new_empty(0, weights.shape[1])
     out = F.grouped_mm(_aligned(x, 1), _aligned(weights, 2).mT, offs=ends)
     return out[:, : weights.shape[1]].contiguous()
 
 
 def _grouped_mm_weight_gradient(grad: Tensor, x: Tensor, ends: Tensor, may_be_empty: bool) -> Tensor:
+    if not len(x):
+        return x.new_zeros(len(ends), grad.shape[1], x.shape[1])
     out = F.grouped_mm(_aligned(grad.contiguous(), 1).T, _aligned(x, 1), offs=ends)
     out = out[:, : grad.shape[1], : x.shape[1]].contiguous()
     if may_be_empty:  # Some GPUs leave garbage for a group without rows (pytorch/pytorch#172439).

@@ -18,6 +18,7 @@ from meshwright.config.architecture import check_keys, refuse_quantized
 from meshwright.config.explain import nearest
 from meshwright.errors import InputError
 from meshwright.models import foreign_weights
+from meshwright.models.foreign_experts import guard_unused_experts
 from meshwright.models.foreign_probe import keeps_documents_apart
 from meshwright.models.padding import require_padding_last
 from meshwright.models.provider import ModelProvider, Stage
@@ -68,6 +69,8 @@ class TransformersProvider(ModelProvider):
         model = self._construct()
         model.__class__ = _trainable_class(model.__class__)
         model.uses_dropout, model.max_positions = self._dropout, self.max_positions
+        if runtime.device.type == "cuda":
+            guard_unused_experts(model)
         return model.train()
 
     def pretrained_tensors(self) -> dict[str, LazyTensor]:

@@ -76,8 +76,10 @@ class Mean(Metric):
     slots: ClassVar = {"total": "sum", "weight": "sum"}
 
     def observe(self, *values: Tensor) -> None:
-        value, weight = values[0].double(), values[1] if len(values) > 1 else torch.ones(())
-        weight = upload(weight, value.device) if weight.ndim else weight
+        value = values[0].double()
+        weight = values[1] if len(values) > 1 else value.new_ones(())
+        value = upload(value, weight.device) if value.is_cpu else value  # Either may be a number on the host.
+        weight = upload(weight, value.device)
         if 0 < weight.ndim < value.ndim:  # One weight a row. Broadcasting would match the last dim instead.
             weight = weight.view(*weight.shape, *[1] * (value.ndim - weight.ndim))
         weighted = torch.where(weight != 0, value * weight, 0)
