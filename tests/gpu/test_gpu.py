@@ -1,9 +1,14 @@
 """What only a GPU can show. `make test-gpu` runs these on one GPU or many."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from meshwright.kernels.attention import flash_attention
+from meshwright.kernels.choose import choose_kernels
+from meshwright.models.losses import cross_entropy_sum
+from meshwright.runtime.mesh import Axis
 from meshwright.runtime.session import start_runtime
 from meshwright.train.assemble import fill_model
 from meshwright.train.job import Job
@@ -50,17 +55,19 @@ def test_the_gpu_path_follows_float32_on_cpu(tmp_path, arch, sections):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_forward_and_backward_never_make_the_host_wait(arch):
+def test_the_host_never_waits_before_the_update_is_queued(arch):
+    if arch == "sparse" and choose_kernels(torch.device("cuda", 0), torch.bfloat16).grouped.loops:
+        pytest.skip("This GPU loops over the experts, and reads their sizes.")
     config = tiny_job(arch=ARCHS[arch], distributed=CUDA, train={"compile": False})
     with start_runtime(config) as runtime:
         job = Job(resolve(config, 1), runtime)
         fill_model(job.model, 0, runtime)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            outcome = job.passes.run(next(job.batches(1)), 1, "train", job.metrics)
+            job.update(totals := job.compute_gradients(next(job.batches(1))))
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert outcome.sums.isfinite().all()
+    assert totals.on_host.is_applied
 
 
 @pytest.mark.skipif(GPUS < 2, reason="Needs two GPUs.")
@@ -69,3 +76,42 @@ def test_forward_and_backward_never_make_the_host_wait(arch):
 )
 def test_layouts_over_nccl_are_the_same_run(layout):
     assert_same_run(tiny_job(arch=ARCHS["sparse"], distributed=CUDA | layout), 4 if GPUS >= 4 else 2)
+
+
+@pytest.mark.parametrize("counts", [[162, 0, 2577, 0, 83], [0] * 5])
+def test_grouped_products_give_an_expert_without_tokens_a_gradient_of_zero(counts):
+    torch.manual_seed(0)
+    device = torch.device("cuda", 0)
+    grouped = choose_kernels(device, torch.bfloat16).grouped
+    exact = [
+        torch.randn(shape).bfloat16().float().requires_grad_() for shape in ((sum(counts), 256), (5, 96, 256))
+    ]
+    x, weights = (tensor.detach().to(device, torch.bfloat16).requires_grad_() for tensor in exact)
+    torch.full_like(weights, torch.nan)  # The gradient will get this memory.
+    found = grouped(x, weights, grouped.ends_of(torch.tensor(counts, device=device), device))
+    expected = torch.cat(
+        [rows @ weight.T for rows, weight in zip(exact[0].split(counts), exact[1], strict=True)]
+    )
+    upstream = torch.randn_like(expected).bfloat16()
+    found, expected = (
+        (out, *torch.autograd.grad(out, inputs, upstream.to(out)))
+        for out, inputs in ((found, (x, weights)), (expected, exact))
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.cpu().float() - theirs).norm() <= 0.01 * theirs.norm()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_chunked_loss_follows_plain_cross_entropy(compiled):
+    torch.manual_seed(0)
+    device, targets = torch.device("cuda", 0), torch.randint(1000, (300,))
+    kernels = replace(choose_kernels(device, torch.bfloat16, compiled), loss_chunk=128)
+    exact = [(0.3 * torch.randn(rows, 64)).bfloat16().float().requires_grad_() for rows in (300, 1000)]
+    rounded = [tensor.detach().to(device, torch.bfloat16).requires_grad_() for tensor in exact]
+    found = cross_entropy_sum(*rounded, targets.to(device), kernels, Axis())
+    expected = torch.nn.functional.cross_entropy(exact[0] @ exact[1].T, targets, reduction="sum")
+    assert found.item() == pytest.approx(expected.item(), rel=1e-3)
+    for ours, theirs in zip(
+        torch.autograd.grad(found, rounded), torch.autograd.grad(expected, exact), strict=True
+    ):
+        assert (ours.cpu().float() - theirs).norm() < 0.01 * theirs.norm()

@@ -1,9 +1,13 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+from meshwright import LanguageTask, Trainer
 from meshwright.errors import InputError
+from meshwright.models.decoder.stream import Stream
 from meshwright.runtime.session import start_runtime
 from meshwright.train.assemble import build_model, fill_model
 from meshwright.train.resolve import resolve
@@ -119,3 +123,25 @@ def test_the_key_value_cache_gives_the_logits_of_a_whole_pass(pair):
 def test_an_id_outside_the_vocabulary_is_named(pair):
     with pytest.raises(InputError, match="targets holds 257"):
         pair[0](input_ids=np.array([[1]]), targets=np.array([[257]]))
+
+
+class Masking(LanguageTask):
+    """Changes the batch in place, after the prefetch thread has seen it."""
+
+    def before_batch(self, batch, context):
+        context.host["targets"][:, ::2] = -100
+
+
+@pytest.mark.parametrize(("task", "in_the_step"), [(LanguageTask, 0), (Masking, 4)])
+def test_token_indices_come_from_the_prefetch_thread_unless_the_task_changes_the_rows(
+    tmp_path, monkeypatch, task, in_the_step
+):
+    threads, make = [], Stream.__init__
+
+    def noting(stream, *arguments):
+        threads.append(threading.current_thread() is threading.main_thread())
+        make(stream, *arguments)
+
+    monkeypatch.setattr(Stream, "__init__", noting)
+    Trainer(tiny_job(tmp_path, data={"eval": None}, train={"steps": 1}), task=task).fit()
+    assert (threads.count(False), threads.count(True)) == (4, in_the_step)  # Four micro-batches.

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
-from torch.cuda import _sanitizer
 
 from meshwright.config import load_config
 from meshwright.parallel.expert import Exchange
@@ -84,6 +83,8 @@ def _overlap_by_axis(collectives, runtime, trace):
 
 
 def _sanitize(plant):
+    from torch.cuda import _sanitizer  # Importing it already turns on hooks into every CUDA call.
+
     _sanitizer.enable_cuda_sanitizer()
     update = Job.update
 
@@ -131,7 +132,9 @@ if __name__ == "__main__":
         figures = _measure(load_config(job_file, overrides), int(ranks), Path(folder, "trace")) | {
             "races": None
         }
-    except _sanitizer.CUDASanitizerErrors as found:
+    except Exception as found:
+        if type(found).__name__ != "CUDASanitizerErrors":
+            raise
         figures = {"races": str(found.errors[0])}
     Path(folder, "figures.json").write_text(json.dumps(figures))
     os._exit(0)  # Teardown would wait for the peers.

@@ -15,7 +15,7 @@ def guard_unused_experts(model: nn.Module) -> None:
     for module in model.modules():
         # Transformers' experts interface gives these attributes to the modules that it serves.
         if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
-            module.forward = MethodType(_guarded_forward, module)  # type: ignore[method-assign]
+            module.forward = MethodType(_guarded_forward, module)
 
 
 def _guarded_forward(

@@ -37,10 +37,10 @@ def _is_block(module: nn.Module) -> bool:
     return is_called and any(next(child.parameters(), None) is not None for child in module.children())
 
 
-def parts_of(block: nn.Module, mesh: Mesh) -> list[Part]:
+def _parts_of(block: nn.Module, mode: str, mesh: Mesh) -> list[Part]:
     """What is compiled, and selectively recomputed, as one. A block may name them as its `traced_parts`."""
-    if (parts := getattr(block, "traced_parts", None)) is not None:
-        return parts
+    if (traced_parts := getattr(block, "traced_parts", None)) is not None:
+        return traced_parts(mode)
     return [(part, "forward") for part in (_around_experts(block) if mesh.stage.size > 1 else [block])]
 
 
@@ -56,7 +56,7 @@ def _around_experts(block: nn.Module) -> list[nn.Module]:
 
 
 def recompute_and_compile(block: nn.Module, mode: str, compiled: bool, mesh: Mesh) -> None:
-    parts = parts_of(block, mesh)
+    parts = _parts_of(block, mode, mesh)
     recomputes_whole = mode == "full" and len(parts) > 1
     for module, method in parts:
         if not recomputes_whole:

@@ -4,9 +4,11 @@ FSDP sums a gradient over the data-parallel ranks. What is left is done here onc
 weights that tp does not split are summed over tp, and weights that several stages hold over those stages.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,8 +16,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from meshwright.errors import InputError
+from meshwright.parallel.data import units
 from meshwright.parallel.splits import Split, holds_experts, splits_of
-from meshwright.runtime.private import local_tensor
+from meshwright.runtime.private import foreach_add_, foreach_copy_, local_tensor
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Copies, Shard
 
@@ -50,6 +53,7 @@ class Weights:
                 first_copy = holders[names[0]][0] == runtime.mesh.pp.rank and names[0] not in seen
                 seen.add(names[0])
                 self._add(names, module, tensor, first_copy, masters)
+            _add_by_unit(stage, [w for w in self._weights[before:] if w.shard.trainable])
             self.trainable_by_stage.append([w.shard for w in self._weights[before:] if w.shard.trainable])
             self.transient |= dict(stage.named_buffers()).keys() - stage.state_dict().keys()
         self.parameters = [weight.shard for weight in self._weights]
@@ -128,9 +132,8 @@ class Weights:
 
     def publish(self) -> None:
         """After `shard.local` changed: refresh the low-precision parameters that forward reads."""
-        for weight in self._weights:
-            if weight.has_master:
-                weight.parameter.detach().copy_(weight.shard.local)
+        if copied := [weight for weight in self._weights if weight.has_master]:
+            foreach_copy_([w.parameter.detach() for w in copied], [w.shard.local for w in copied])
 
 
 def gradient_of(shard: Shard) -> Tensor:
@@ -147,6 +150,30 @@ def _move_gradient(parameter: Tensor, local: Tensor) -> None:
         local.grad = (
             gradient.to(local.dtype).contiguous() if local.grad is None else local.grad.add_(gradient)
         )
+
+
+def _add_by_unit(stage: nn.Module, weights: list[_Weight]) -> None:
+    """Have each FSDP unit add a micro-batch's gradients to the step's in one launch for all its weights."""
+    left = {weight.parameter: weight for weight in weights if isinstance(weight.parameter, DTensor)}
+    for unit in reversed(list(units(stage))):  # Inner units first.
+        if members := [left.pop(p) for p in unit.parameters() if p in left]:  # type: ignore[attr-defined]
+            # FSDP calls a weight's hook on the stream of the reduction, after it has set that gradient.
+            hook = functools.partial(_add_when_all_have_come, members)
+            for member in members:
+                member.parameter.register_post_accumulate_grad_hook(hook)
+
+
+def _add_when_all_have_come(members: list[_Weight], _: Tensor) -> None:
+    arrived: list[Any] = [member.parameter.grad for member in members]
+    if any(gradient is None for gradient in arrived):
+        return
+    if members[0].shard.local.grad is None:
+        for member in members:
+            _move_gradient(member.parameter, member.shard.local)
+        return
+    foreach_add_([gradient_of(member.shard) for member in members], list(map(local_tensor, arrived)))
+    for member in members:
+        member.parameter.grad = None
 
 
 def _sum_in_buckets(tensors: list[Tensor], group: dist.ProcessGroup) -> None:

@@ -57,6 +57,14 @@ def foreach_mul_(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def foreach_add_(tensors: list[torch.Tensor], others: list[torch.Tensor]) -> None:
+    torch._foreach_add_(tensors, others)
+
+
+def foreach_copy_(tensors: list[torch.Tensor], others: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(tensors, others)
+
+
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """`x @ weight.T` by oneDNN, which plain float32 products never reach."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")

@@ -37,9 +37,10 @@ class DenseBlock(Block):
         super().__init__(arch, layer, setting)
         self.mlp = FeedForward(arch, setting)
 
-    @property
-    def traced_parts(self) -> list[Part]:
-        return [(self, "attend"), (self, "feed")] if self._attends_apart else [(self, "forward")]
+    def traced_parts(self, recompute: str) -> list[Part]:
+        # Only in one graph does full recomputation leave out the last product and its collective.
+        is_cut = self._attends_apart and recompute != "full"
+        return [(self, "attend"), (self, "feed")] if is_cut else [(self, "forward")]
 
     def forward(self, x: Tensor, at: Positions, cache: KeyValues | None = None) -> tuple[Tensor, None]:
         leaving = self.setting.tp.leave(self.attend(x, at, cache))
@@ -56,8 +57,7 @@ class SparseBlock(Block):
         super().__init__(arch, layer, setting)
         self.mlp = SparseFeedForward(arch, setting, biased)
 
-    @property
-    def traced_parts(self) -> list[Part]:
+    def traced_parts(self, recompute: str) -> list[Part]:
         """Between them tokens are exchanged and FSDP gathers the experts, neither of which can be traced."""
         if self.setting.mesh.stage.size == 1:
             return [(self, "forward")]

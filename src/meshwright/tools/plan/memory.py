@@ -160,12 +160,17 @@ def _activations(work: Workload, layer: Layer, part: Slice) -> tuple[float, floa
     products = size * (2 * s.q + 2 * s.kv + 2 * s.inner)
     inner = 2 + (bool(experts[0].trained) if experts else inputs)
     if layer.sparse:
-        router = s.tokens // part.tp * (work.arch.hidden_size * inputs + 2 * work.arch.experts) * 4
+        router = s.tokens // part.tp * (work.arch.hidden_size * size + work.arch.experts * 4)
         everything += size * (inner * s.inner + (1 + bool(experts[0].trained)) * s.routed) + router
         products += size * (s.whole + 3 * s.routed + 3 * s.stream)  # Its parts are recomputed one by one.
     else:
         everything += size * (inner * s.inner + s.whole * inputs)
         products += size * 2 * s.whole
+    if part.tp > 1:  # The results of collectives are kept too.
+        gathered = s.whole * work.config.distributed.sequence_parallel
+        products += size * (gathered + s.stream) * (1 if layer.sparse else 2)
+    if part.cp > 1:
+        products += size * (2 * s.kv * part.cp + s.stream)
     backward = size * (2 * s.stream + max(2 * s.inner, 2 * s.routed, 2 * s.whole))
     if part.recompute == "none":
         return everything, backward
@@ -181,9 +186,9 @@ def _loss(work: Workload, part: Slice, table: Unit) -> tuple[float, float]:
     weight, trained = table.size * ways, table.trained * ways
     norm = s.stream * (size if work.fused_norms or size == 4 else 8)
     chunk = min(s.tokens, work.loss_chunk) * weight // work.arch.hidden_size
-    logits = chunk * (4 if size == 4 else 6)  # In float32, and rounded.
-    # The weight's gradient is summed in float32 as the chunks go by. A rounded part is made first.
-    summing = trained * (4 if size == 4 else 6)
-    fullest = max(logits + summing, 2 * trained * size)
+    logits = chunk * (size if size == 4 or work.compiled else 6)  # Uncompiled, they are in float32 too.
+    # The weight's gradient is summed in float32 as the chunks go by. A CPU makes a rounded part first.
+    summing = trained * (4 if size == 4 or work.fused_norms else 6)
+    fullest = max(logits + summing, trained * (4 + size))
     kept = norm + (s.whole + trained) * size
     return kept, norm + (3 * s.whole + weight * (ways > 1)) * size + fullest

@@ -146,7 +146,7 @@ def _layer_time(work: Workload, layer: Layer, part: Slice) -> tuple[float, float
 
     waiting = (2 if layer.sparse else 4) * _ring(hardware, s.whole * size, part.tp, 1)
     waiting += _ring(hardware, 2 * s.kv * part.cp * size, part.cp, part.tp)
-    waiting *= 2 + cheap_again
+    waiting *= 2 + again
     waiting += (2 + again) * 2 * _all_to_all(hardware, s.routed * size, part.ep)
     host = (3 + cheap_again) * LAUNCH_SECONDS[work.compiled] * (1 + layer.sparse)
     return max(seconds, host - waiting), waiting
