@@ -1,10 +1,16 @@
 import peft
 import pytest
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from meshwright.checkpoint.store import find_checkpoint
+from meshwright.config.lora import LoraConfig
 from meshwright.errors import InputError
-from meshwright.models.lora import is_adapter
+from meshwright.kernels.choose import Kernels
+from meshwright.models.decoder.layers import Setting
+from meshwright.models.lora import add_adapters, is_adapter
+from meshwright.parallel.tensor import TensorParallel
+from meshwright.runtime.mesh import Axis, Mesh
 from meshwright.train.export import export_run
 from tests.support import DENSE, SPARSE, assert_same_run, tiny_job, train
 from tests.weights import tiny
@@ -74,3 +80,19 @@ def test_a_base_that_changed_stops_a_resume_and_an_export(tmp_path, name):
 def test_a_pattern_that_would_do_nothing_is_refused(tmp_path, lora, message):
     with pytest.raises(InputError, match=message):
         train(tiny_job(tmp_path, SPARSE | {"tie_word_embeddings": False}, lora=lora))
+
+
+@pytest.mark.parametrize("kind", ["built in", "Linear", "Conv1D"])
+def test_bfloat16_does_not_round_away_a_small_adapter(kind):
+    torch.manual_seed(0)
+    layer = Conv1D(64, 64) if kind == "Conv1D" else torch.nn.Linear(64, 64)
+    add_adapters(torch.nn.Sequential(layer), LoraConfig())
+    x, layer = torch.randn(4096, 64).bfloat16(), layer.bfloat16().requires_grad_(False)
+    setting = Setting(Kernels(), Mesh(), TensorParallel(Axis(), False))
+    forward = (lambda x: setting.product(x, layer, None)) if kind == "built in" else layer
+    small = layer.lora_B.weight * 2e-4
+    layer.lora_B.weight.zero_()
+    before = forward(x).float()
+    layer.lora_B.weight.copy_(small)
+    change, delta = forward(x).float() - before, layer.delta(x).float()
+    assert ((change * delta).sum() / delta.square().sum()).item() == pytest.approx(1, abs=0.1)

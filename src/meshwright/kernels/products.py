@@ -59,6 +59,17 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     return _Linear.apply(x, weight)
 
 
+def linear_plus(x: Tensor, weight: Tensor, extra: Tensor) -> Tensor:
+    """`F.linear(x, weight) + extra`, rounded once.
+
+    Added to a product that is already in bfloat16, an `extra` below 1/512 of it would always be rounded away,
+    and with it much of what an adapter has learned in its first steps.
+    """
+    return torch.addmm(extra.reshape(-1, len(weight)), x.reshape(-1, weight.shape[1]), weight.T).view(
+        extra.shape
+    )
+
+
 def float32_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, not rounded to their dtype."""
     return a.float() @ b.float()

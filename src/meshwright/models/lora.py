@@ -9,6 +9,7 @@ from torch import nn
 from meshwright.config.lora import LoraConfig
 from meshwright.config.patterns import check_matched, matches
 from meshwright.errors import InputError
+from meshwright.kernels.products import linear_plus
 from meshwright.models.init import init_normal
 from meshwright.runtime.shards import Box, Shard
 from meshwright.weights.lazy import LazyTensor
@@ -24,12 +25,21 @@ class Adapted(nn.Module):
     lora_A: nn.Linear
     lora_B: nn.Linear
     lora_scale: float
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    lora_transposed: bool
+    lora_is_plain: bool
+    """Whether the layer's own `forward` is known to be only a product and a bias."""
 
     def delta(self, x: torch.Tensor) -> torch.Tensor:
         return self.lora_B(self.lora_A(x) * self.lora_scale)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(x) + self.delta(x)
+        if not self.lora_is_plain or x.dtype == torch.float32:
+            return super().forward(x) + self.delta(x)
+        weight, bias = self.weight.T if self.lora_transposed else self.weight, self.bias
+        out = linear_plus(x, weight, self.delta(x))
+        return out if bias is None else out + bias
 
 
 def add_adapters(module: nn.Module, config: LoraConfig) -> list[str]:
@@ -147,4 +157,6 @@ def _usable_layers(module: nn.Module) -> dict[str, nn.Module]:
 
 @functools.cache
 def _adapted_class(base: type[nn.Module]) -> type[Adapted]:
-    return type(f"Adapted{base.__name__}", (Adapted, base), {})
+    transposed = base.__name__ == "Conv1D"
+    traits = {"lora_transposed": transposed, "lora_is_plain": transposed or base.forward is nn.Linear.forward}
+    return type(f"Adapted{base.__name__}", (Adapted, base), traits)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright.config.batches import share
+from meshwright.kernels.products import linear_plus
 from meshwright.parallel.collectives import (
     Pending,
     gather_over,
@@ -56,9 +57,8 @@ def split_rows(layer: nn.Linear, axis: Axis, multiple: int = 1) -> None:
     split_row_weights(layer, axis, multiple)
 
     def forward(x: Tensor) -> Tensor:
-        partial = F.linear(x, layer.weight)
-        if delta := getattr(layer, "delta", None):
-            partial = partial + delta(x)
+        delta = getattr(layer, "delta", None)
+        partial = F.linear(x, layer.weight) if delta is None else linear_plus(x, layer.weight, delta(x))
         total = sum_over(partial, axis)
         return total if layer.bias is None else total + layer.bias
 

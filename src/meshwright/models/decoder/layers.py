@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from meshwright.config.architecture import Architecture
 from meshwright.kernels.choose import Kernels
+from meshwright.kernels.products import linear_plus
 from meshwright.models.decoder.stream import Positions
 from meshwright.parallel.collectives import start_gather
 from meshwright.parallel.late_gradient import LateGradient
@@ -42,10 +43,15 @@ class Setting:
 
         Projections are not fused: backward would keep a joined copy of weights that FSDP has freed.
         """
-        linear, weight = self.float8_linear or self.kernels.linear, layer.weight
-        out = linear(x, weight) if late is None else late.attach(linear(x, weight.detach()), x)
-        delta = getattr(layer, "delta", None)
-        return out if delta is None else out + delta(x)
+        linear, delta = self.float8_linear or self.kernels.linear, getattr(layer, "delta", None)
+        weight = layer.weight if late is None else layer.weight.detach()
+        if delta is None:
+            out = linear(x, weight)
+        elif x.dtype == torch.float32 or self.float8_linear is not None:
+            out = linear(x, weight) + delta(x)
+        else:
+            out = linear_plus(x, weight, delta(x))
+        return out if late is None else late.attach(out, x)
 
     def _weight_gradient(self, grad: Tensor, x: Tensor) -> Tensor:
         return self.kernels.matmul(grad.T, x)
