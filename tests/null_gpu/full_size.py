@@ -34,7 +34,9 @@ def measure(job_file, ranks, *overrides, races=""):
     """
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", __spec__.name, folder, races, str(job_file), str(ranks), *overrides]
-        subprocess.run(command, env={**os.environ, "NULL_GPU_COMPUTES": "0"}, check=True)
+        # NCCL would otherwise wait for every 128th rank to name a large communicator.
+        alone = {"NULL_GPU_COMPUTES": "0", "TORCH_NCCL_RANKS_PER_ROOT": str(ranks)}
+        subprocess.run(command, env=os.environ | alone, check=True)
         return json.loads(Path(folder, "figures.json").read_text())
 
 

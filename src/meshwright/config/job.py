@@ -71,9 +71,9 @@ class TrainConfig(Section):
     max_grad_norm: NonNegative = 1.0
     """Gradients are scaled down to this norm. 0 turns clipping off."""
     recompute: Literal["none", "selective", "full"] = "none"
-    """What backward computes again instead of keeping: `selective` keeps matrix products and attention."""
+    """What backward computes again instead of keeping: `selective` keeps products and collectives."""
     compile: bool | Literal["auto"] = "auto"
-    """Compile each block. `auto`: on accelerators only. On CPU it needs a C++ compiler, and gains little."""
+    """Compile each block and the loss. `auto`: on accelerators only. On CPU it needs a C++ compiler."""
     float8: Literal["tensorwise", "rowwise"] | None = None
     """Run the built-in decoder's projections in float8, with one scale a tensor or a row. Needs torchao."""
     eval_every: Count = 100

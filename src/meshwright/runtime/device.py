@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from meshwright.errors import InputError
-from meshwright.runtime import private
 from meshwright.runtime.environment import Place
 
 
@@ -44,8 +43,6 @@ def claim_device(wanted: str, place: Place) -> torch.device:
             'on it, or set distributed.device="cpu".'
         )
     torch.accelerator.set_device_index(index)
-    if kind == "cuda":
-        private.default_to_expandable_segments()
     return torch.device(kind, index)
 
 

@@ -19,7 +19,12 @@ from meshwright.runtime import device as devices
 from meshwright.runtime import hosts, recorder, seats
 from meshwright.runtime.environment import Place, find_place
 from meshwright.runtime.mesh import Axis, Groups, Mesh, build_mesh
-from meshwright.runtime.private import abort_process_groups, forget_meshes, mend_compiled_functions
+from meshwright.runtime.private import (
+    abort_process_groups,
+    default_to_expandable_segments,
+    forget_meshes,
+    mend_compiled_functions,
+)
 
 Value = TypeVar("Value", int, float, list, tuple, torch.Tensor)
 Over = Axis | str | dist.ProcessGroup | None
@@ -172,6 +177,8 @@ def start_runtime(config: Config | DistributedConfig | None = None) -> Runtime:
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if adopted else (place.rank, place.world_size)
     layout = layout.resolve(world_size)
     device = devices.claim_device(layout.device, place)
+    if device.type == "cuda":
+        default_to_expandable_segments()
     backend = devices.choose_backend(layout.backend, device)
     mend_compiled_functions()
     owns_world = world_size > 1 and not adopted
