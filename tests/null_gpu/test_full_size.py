@@ -55,3 +55,8 @@ def test_the_stream_sanitizer_finds_no_race(job, layout):
 def test_the_stream_sanitizer_finds_a_planted_race():
     figures = measure(LLAMA, 64, *smaller(2, 64), "train.compile=false", races="plant")
     assert "possible data race" in figures["races"]
+
+
+def test_the_whole_examples_keep_to_their_memory():
+    assert measure(LLAMA, 64, "train.global_batch_size=192")["peak_gib"] < 54.9
+    assert measure(QWEN, 64, "train.global_batch_size=384")["reserved_gib"] <= 70

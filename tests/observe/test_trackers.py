@@ -1,4 +1,5 @@
 import json
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from meshwright.checkpoint.store import find_checkpoint
 from meshwright.observe import trackers as tracking
 from meshwright.observe.history import read_history
 from meshwright.observe.services import MLflow
+from tests.support import tiny_job
 from tests.train import toys
 
 
@@ -300,3 +302,21 @@ def test_a_tracker_that_cannot_be_had_is_refused_before_training(tmp_path, monke
         toys.trainer(toys.settings(tmp_path, log=log)) as trainer,
     ):
         trainer.fit()
+
+
+class Database(mw.Tracker):
+    def __init__(self):
+        self.connection = sqlite3.connect(":memory:")
+        self.connection.execute("create table steps (step)")
+
+    def log(self, step, metrics):
+        self.connection.execute("insert into steps values (?)", [step])
+
+    def close(self, failed):
+        self.steps = [step for (step,) in self.connection.execute("select * from steps")]
+
+
+def test_a_tracker_that_is_bound_to_the_trainers_thread_gets_every_line(tmp_path):
+    tracker = Database()
+    mw.Trainer(tiny_job(tmp_path, train={"steps": 3}), trackers=[tracker]).fit()
+    assert tracker.steps == [1, 2, 3]

@@ -121,3 +121,16 @@ def test_spread_experts_compile_in_parts_without_breaks(tmp_path):
     sections = {"train": {"compile": True, "recompute": "full", "steps": 3}, "data": {"eval": None}}
     config = tiny_job(tmp_path, SPARSE | {"mlp_only_layers": []}, distributed={"ep": 2}, **sections)
     assert launch(_graphs_and_breaks, 2, config)[0] == (4 + 2, {})  # The last two are the loss.
+
+
+def _graphs_within_a_limit(config):
+    torch._dynamo.config.recompile_limit = 2
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    return _graphs_and_breaks(config)
+
+
+def test_selectively_recomputed_parts_do_not_share_a_limit_on_graphs(tmp_path):
+    sections = {"train": {"compile": True, "recompute": "selective", "steps": 1}, "data": {"eval": None}}
+    arch = SPARSE | {"mlp_only_layers": [], "num_hidden_layers": 2}
+    config = tiny_job(tmp_path, arch, distributed={"ep": 2}, **sections)
+    assert launch(_graphs_within_a_limit, 2, config)[0] == (4 + 2, {})

@@ -1,9 +1,12 @@
+from dataclasses import dataclass
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import meshwright as mw
+from tests.support import tiny_job
 from tests.train import toys
 
 
@@ -144,3 +147,13 @@ def test_weights_come_in_and_go_out_through_the_mapper(tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), as_stored(last), atol=0, rtol=0)
     with pytest.raises(mw.InputError, match=r"missing: head\.bias, head\.weight"):
         _first_weights(toys.settings(tmp_path / "other"), Pretrained(path, new=()))
+
+
+@dataclass(frozen=True)
+class Unchangeable(mw.ModelProvider):
+    def build(self, stage, runtime):
+        return torch.nn.Sequential(torch.nn.Embedding(257, 257))
+
+
+def test_the_trainer_assigns_nothing_to_a_provider(tmp_path):
+    assert mw.Trainer(tiny_job(tmp_path, {}, train={"steps": 1}), model=Unchangeable()).fit().step == 1

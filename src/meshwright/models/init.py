@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import torch
 
+from meshwright.runtime.device import cores_of_rank
 from meshwright.runtime.environment import find_place
 from meshwright.runtime.shards import Shard
 
@@ -67,8 +67,7 @@ def _fill(shard: Shard, seed: int, draw: Callable[[np.random.Generator, np.ndarr
 
 def _threads() -> int:
     """This rank's share of the host's cores. torch's count is not enough, since torchrun makes it 1."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(cores // max(find_place().local_world_size, 1), torch.get_num_threads()), _MAX_THREADS)
+    return min(cores_of_rank(find_place()), _MAX_THREADS)
 
 
 def _in_order(

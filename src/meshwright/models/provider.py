@@ -53,9 +53,6 @@ class ModelProvider:
     """Which of `tp`, `pp`, `cp` and `ep` the model implements. FSDP and HSDP need no code.
     Add `pp_split` if `build` follows `runtime.layout.pp_split`."""
 
-    step_counts: torch.Tensor | None = None
-    """During `after_step`: the sum over all ranks of what `count_step` returned, in float64 on the host."""
-
     def check(self, layout: DistributedConfig) -> None:
         """Raise an `InputError` if the model cannot be split so. Called before any rank starts."""
         for name in ("tp", "pp", "cp", "ep"):
@@ -135,8 +132,14 @@ class ModelProvider:
 
     def count_step(self, stages: Sequence[nn.Module], runtime: Runtime) -> torch.Tensor | None:
         """Called on every rank after a step's backward. Returns numbers on the device, of one shape on all
-        ranks, which travel with the step's totals and so reach `step_counts` without a read of their own."""
+        ranks, which travel with the step's totals and so need no read of their own."""
         return None
+
+    def use_counts(
+        self, counts: torch.Tensor, stages: Sequence[nn.Module], runtime: Runtime, applied: bool
+    ) -> dict[str, float]:
+        """Like `after_step`, with the sum over all ranks of `count_step`, in float64 on the host."""
+        return {}
 
     def after_step(self, stages: Sequence[nn.Module], runtime: Runtime, applied: bool) -> dict[str, float]:
         """Called on every rank after each step; returns values to log. A skipped step is not `applied`."""

@@ -72,6 +72,7 @@ class Trackers:
     def log(self, record: Mapping[str, Any]) -> None:
         for worker in self._workers.values():
             worker.log(record["step"], {key: value for key, value in record.items() if key != "step"})
+            worker.catch_up()
 
     def state(self) -> dict[str, Any]:
         """Each tracker's state after the lines so far, or the last that it gave if it is behind."""
@@ -91,13 +92,19 @@ class Trackers:
         for worker, done in [(worker, request(worker)) for worker in self._workers.values()]:
             # A call that has hung for a while has used up that much of the patience.
             deadline = min(began, worker.busy_since or began) + patience
-            if not done.wait(max(deadline - time.monotonic(), 0)):
+            while not done.wait(0.02) and time.monotonic() < deadline:
+                worker.catch_up()
+            if not done.is_set():
                 late.append(worker.name)
         return late
 
 
+class _WrongThread(Exception):
+    """The tracker holds something that works only in the thread that made it, as a sqlite connection does."""
+
+
 class _Worker:
-    """The thread that calls one tracker, and turns its failures into warnings. No method here blocks."""
+    """The thread that calls one tracker, and turns its failures into warnings. Only `catch_up` may block."""
 
     def __init__(self, name: str, tracker: Tracker, state: Any) -> None:
         self.name, self._tracker, self._state = name, tracker, state
@@ -105,6 +112,8 @@ class _Worker:
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._refreshing: threading.Event | None = None
         self._failures = 0
+        self._refused: list[Callable[[], object]] = []
+        self._is_inline = False
         self._is_loaded = self._is_started = self._is_abandoned = self._has_dropped = False
 
     @property
@@ -175,13 +184,27 @@ class _Worker:
 
     def _serve(self) -> None:
         for call in iter(self._calls.get, None):
-            call()
+            try:
+                call()
+            except _WrongThread:
+                logger.info("The tracker %s cannot run in its own thread, so steps wait for it.", self.name)
+                self._refused.append(call)
+                self._is_inline = True
+                return
+
+    def catch_up(self) -> None:
+        """If the tracker has refused its own thread, make the calls that wait for it in this one."""
+        while self._is_inline and (self._refused or not self._calls.empty()):
+            if call := self._refused.pop() if self._refused else self._calls.get():
+                call()
 
     def _attempt(self, what: str, action: Callable[[], None]) -> bool:
         self.busy_since = time.monotonic()
         try:
             action()
         except (Exception, SystemExit) as error:
+            if "thread" in str(error).lower() and not self._is_inline:
+                raise _WrongThread from error
             logger.warning(
                 "The tracker %s failed to %s: %s: %s", self.name, what, type(error).__name__, error
             )

@@ -4,6 +4,7 @@ Both wrap a block's methods in place, so that no wrapper appears in a name.
 """
 
 import functools
+from types import CodeType
 from typing import Any
 
 import torch
@@ -86,4 +87,11 @@ def recompute(block: nn.Module, mode: str, method: str = "forward") -> None:
             return function(*args, **kwargs)
         return checkpoint(function, *args, **options, **kwargs)
 
+    recomputing.__code__ = _code_for(recomputing.__code__, f"{type(block).__name__}_{method}")
     setattr(block, method, recomputing)
+
+
+@functools.cache
+def _code_for(wrapper: CodeType, wrapped: str) -> CodeType:
+    """`torch.compile` keeps its graphs, and its limit on them, by code object. Each method needs its own."""
+    return wrapper.replace(co_name=f"recomputing_{wrapped}")

@@ -50,15 +50,19 @@ def _count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def cores_of_rank(place: Place) -> int:
+    """This rank's share of the host's cores."""
+    if place.launcher == "slurm" and (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
+        return min(int(granted), _count_cores())  # srun may have bound the task to its share already.
+    return max(_count_cores() // max(place.local_world_size, 1), 1)
+
+
 def _share_cores(place: Place) -> None:
     """Each rank would otherwise start a thread for every core, and crowd out those that feed the devices."""
     if place.local_world_size == 1:
         return
-    share = max(_count_cores() // place.local_world_size, 1)
-    if place.launcher == "slurm" and (granted := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdecimal():
-        share = min(int(granted), _count_cores())  # srun may have bound the task to its share already.
     chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]  # A list gives the nested levels.
-    torch.set_num_threads(int(chosen) if chosen.isdecimal() and int(chosen) else share)
+    torch.set_num_threads(int(chosen) if chosen.isdecimal() and int(chosen) else cores_of_rank(place))
 
 
 def _tune_host(place: Place) -> None:

@@ -45,6 +45,7 @@ class Trace:
     norms: list[float] = field(default_factory=list)
     loads: list[list[list[int]]] = field(default_factory=list)
     """[sparse layers][experts]"""
+    has_experts: bool = False
     vectors: set[str] = field(default_factory=set)
     """The parameters with one dim, such as norms' weights and biases."""
 
@@ -188,8 +189,7 @@ def judge(layout: str, expected: Trace, found: Trace) -> Verdict:
 
 
 def judge_kernels(place: str, arithmetic: Arithmetic, expected: Trace, found: Trace) -> KernelVerdict:
-    has_experts = any("expert" in name for name in found.gradients)
-    whole_limit, tensor_limit = KERNEL_LIMITS[arithmetic.precision, has_experts]
+    whole_limit, tensor_limit = KERNEL_LIMITS[arithmetic.precision, found.has_experts]
     whole = _joined(found.gradients.values())
     gradients = {name: d for name, d in found.gradients.items() if name not in found.vectors}
     # A vector's gradient is a sum of terms that nearly cancel, so rounding can swamp a single one.

@@ -143,6 +143,7 @@ def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> T
                 {} if is_reference else _differences(folder / name, shards, list(job.model.shapes), runtime)
             )
 
+        trace.has_experts = any("expert" in name for name in job.model.shapes)
         trace.vectors = {name for name, shape in job.model.shapes.items() if len(shape) < 2}
         trace.weights = check("weights", job.model.shards)
         for batch in job.batches(min(steps, resolved.total_steps)):

@@ -128,8 +128,10 @@ class Job:
                 "the batch has nothing to learn from" if totals.is_finite else "the gradient is not finite"
             )
             logger.warning("Step %d is skipped: %s. It held %s.", progress.step, cause, self._contents(batch))
-        provider.step_counts = totals.counts
-        extra = provider.after_step(list(self.model.stages.values()), self.runtime, applied)
+        stages = list(self.model.stages.values())
+        extra = dict(provider.after_step(stages, self.runtime, applied))
+        if totals.counts is not None:
+            extra |= provider.use_counts(totals.counts, stages, self.runtime, applied)
         if totals.metrics is not None:
             extra |= self.metrics.compute(totals.metrics)
             self.metrics.reset()

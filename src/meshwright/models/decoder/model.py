@@ -15,7 +15,7 @@ from meshwright.models.decoder.blocks import Block, make_block
 from meshwright.models.decoder.experts import Routing, balancing_loss
 from meshwright.models.decoder.layers import KeyValues, RMSNorm, Setting
 from meshwright.models.decoder.rope import frequencies
-from meshwright.models.decoder.stream import Positions, Rows, Stream
+from meshwright.models.decoder.stream import Positions, Rows, Stream, on_host
 from meshwright.models.provider import Stage
 from meshwright.parallel.collectives import gather_over, sum_over
 from meshwright.parallel.splits import split_parameter
@@ -92,12 +92,8 @@ class Decoder(nn.Module):
         """
         anchor, tp = next(self.parameters()), self.setting.tp
         if stream is None:
-            inputs = (
-                input_ids,
-                position_ids,
-                attention_mask,
-                None if output in ("logits", "hidden") else targets,
-            )
+            targets = None if output in ("logits", "hidden") else targets
+            inputs = on_host(input_ids, position_ids, attention_mask, targets)
             stream = Stream(inputs, self.arch.vocab_size, self.setting.mesh, anchor.device)
         ways = tp.axis.size if tp.splits_tokens else 1
         x = self._embed(stream.indices.ids) if x is None else x[: stream.size // ways]

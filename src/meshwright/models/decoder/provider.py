@@ -16,7 +16,7 @@ from meshwright.kernels.flash_versions import activate_newest_flash
 from meshwright.kernels.float8 import float8_linear, require_torchao
 from meshwright.models.decoder.layers import Setting
 from meshwright.models.decoder.model import Decoder
-from meshwright.models.decoder.stream import Stream
+from meshwright.models.decoder.stream import Stream, on_host
 from meshwright.models.families import family_mapper, load_pretrained
 from meshwright.models.init import init_normal
 from meshwright.models.provider import ModelProvider, Stage
@@ -75,7 +75,7 @@ class DecoderProvider(ModelProvider):
         if not isinstance(inputs, Mapping) or "input_ids" not in inputs:
             return inputs
         targets = None if inputs.get("output") in ("logits", "hidden") else inputs.get("targets")
-        rows = inputs["input_ids"], inputs.get("position_ids"), inputs.get("attention_mask"), targets
+        rows = on_host(inputs["input_ids"], inputs.get("position_ids"), inputs.get("attention_mask"), targets)
         if earlier is not None and earlier["stream"].is_of(rows):
             return {**inputs, "stream": earlier["stream"]}
         return {**inputs, "stream": Stream(rows, self.vocab_size, runtime.mesh, runtime.device)}
@@ -106,11 +106,11 @@ class DecoderProvider(ModelProvider):
                 load[first : first + len(decoder.load)], decoder.load = decoder.load, None
         return load
 
-    def after_step(self, stages: Sequence[nn.Module], runtime: Runtime, applied: bool) -> dict[str, float]:
+    def use_counts(
+        self, counts: torch.Tensor, stages: Sequence[nn.Module], runtime: Runtime, applied: bool
+    ) -> dict[str, float]:
         """Move the balancing biases by the experts' load, and report it."""
-        if self.step_counts is None:
-            return {}
-        self.last_load = load = self.step_counts.long()
+        self.last_load = load = counts.long()
         """[sparse layers, experts]: how many of the last step's tokens chose each."""
         if applied and self._job.model.balancing == "bias":
             direction = upload((load.sum(1, keepdim=True) - load * self.arch.experts).sign(), runtime.device)

@@ -60,8 +60,12 @@ class Indices(NamedTuple):
     targets: Tensor | None
 
 
-Inputs = tuple[Rows, Rows | None, Rows | None, Rows | None]
-"""`input_ids`, `position_ids`, `attention_mask` and `targets`."""
+Inputs = list[Any]
+"""`input_ids`, `position_ids`, `attention_mask` and `targets`, as arrays. The last three may be None."""
+
+
+def on_host(*inputs: Rows | None) -> Inputs:
+    return [values.cpu().numpy() if isinstance(values, Tensor) else values for values in inputs]
 
 
 class Stream:
@@ -69,8 +73,8 @@ class Stream:
 
     def __init__(self, inputs: Inputs, vocab_size: int, mesh: Mesh, device: torch.device) -> None:
         """Any thread may call this."""
-        ids, position_ids, mask, targets = arrays = [_on_host(values) for values in inputs]
-        self._inputs = [np.copy(array) for array in arrays]  # A task may change the batch in place.
+        ids, position_ids, mask, targets = inputs
+        self._inputs = [np.copy(array) for array in inputs]  # A task may change the batch in place.
         self._device = device
         self.shape = rows, length = ids.shape
         is_real = np.ones(self.shape, dtype=bool) if mask is None else mask != 0
@@ -115,7 +119,7 @@ class Stream:
         }
 
     def is_of(self, inputs: Inputs) -> bool:
-        return all(np.array_equal(a, _on_host(b)) for a, b in zip(self._inputs, inputs, strict=True))
+        return all(np.array_equal(a, b) for a, b in zip(self._inputs, inputs, strict=True))
 
     @cached_property
     def indices(self) -> Indices:
@@ -127,10 +131,6 @@ class Stream:
         rows = all_places.new_zeros(self.shape[0] * self.shape[1], *all_places.shape[1:])
         values = all_places.index_select(0, self.indices.places)
         return rows.index_copy(0, self.indices.real, values).unflatten(0, self.shape)
-
-
-def _on_host(values: Rows | None) -> Any:
-    return values.cpu().numpy() if isinstance(values, Tensor) else values
 
 
 def _checked(ids: np.ndarray, name: str, vocab_size: int) -> np.ndarray:
