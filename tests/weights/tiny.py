@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 
+from meshwright.config import Config
 from meshwright.config.explain import validate
 from meshwright.train.task import Task
 from meshwright.train.trainer import Trainer
@@ -100,4 +101,4 @@ def job(folder, source, **sections):
         "optimizer": {"lr": 1e-2},
         "distributed": {"device": "cpu"},
     }
-    return validate({name: usual.get(name, {}) | sections.get(name, {}) for name in usual | sections})
+    return validate(Config, {name: usual.get(name, {}) | sections.get(name, {}) for name in usual | sections})

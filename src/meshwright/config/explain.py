@@ -4,21 +4,22 @@ import difflib
 import re
 import typing
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from meshwright.config.job import Config
 from meshwright.errors import InputError
 
+Model = TypeVar("Model", bound=BaseModel)
 
-def validate(values: dict[str, Any]) -> Config:
+
+def validate(root: type[Model], values: dict[str, Any]) -> Model:
     try:
-        return Config.model_validate(values)
+        return root.model_validate(values)
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
         for found in error.errors():
-            key, text = _explain(values, found)
+            key, text = _explain(root, values, found)
             problems.setdefault(key, []).append(text)
     # A union fails once for each of its members; a finding inside the value is the one that matters.
     lines = [
@@ -33,14 +34,14 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.6)), None)
 
 
-def takes_text(names: Sequence[str]) -> bool:
+def takes_text(root: type[BaseModel], names: Sequence[str]) -> bool:
     """Whether the key at `names` accepts any string."""
-    sections = _sections_at(names[:-1])
+    sections = _sections_at(root, names[:-1])
     fields = [s.model_fields[names[-1]] for s in sections if names[-1] in s.model_fields]
     return any(field.annotation is str or str in typing.get_args(field.annotation) for field in fields)
 
 
-def _explain(values: Any, found: Any) -> tuple[str, str]:
+def _explain(root: type[BaseModel], values: Any, found: Any) -> tuple[str, str]:
     names = []
     for part in found["loc"]:  # Union members appear in the location too, but not in the values.
         in_list = isinstance(values, list) and isinstance(part, int) and part < len(values)
@@ -49,7 +50,7 @@ def _explain(values: Any, found: Any) -> tuple[str, str]:
             names.append(str(part))
     key = ".".join(names)
     if found["type"] == "extra_forbidden":
-        return key, f" is not a setting; {_suggest(names)}"
+        return key, f" is not a setting; {_suggest(root, names)}"
     if found["type"] == "missing" and isinstance(found["loc"][-1], str):
         return f"{key}.{found['loc'][-1]}", " is required."
     reason = found["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
@@ -60,13 +61,13 @@ def _explain(values: Any, found: Any) -> tuple[str, str]:
     return f"{key}={repr(values)[:200]}: ", reason
 
 
-def _suggest(names: list[str]) -> str:
+def _suggest(root: type[BaseModel], names: list[str]) -> str:
     *path, name = names
-    known = [key for section in _sections_at(path) for key in section.model_fields]
+    known = [key for section in _sections_at(root, path) for key in section.model_fields]
     elsewhere = [
         f"{top}.{name}"
-        for top in Config.model_fields
-        if any(name in section.model_fields for section in _sections_at([top]))
+        for top in root.model_fields
+        if any(name in section.model_fields for section in _sections_at(root, [top]))
     ]
     if close := nearest(name, known):
         elsewhere.append(".".join([*path, close]))
@@ -75,8 +76,8 @@ def _suggest(names: list[str]) -> str:
     return f"{'.'.join(path) or 'a job'} has {', '.join(known)}."
 
 
-def _sections_at(path: Sequence[str]) -> list[type[BaseModel]]:
-    sections: list[type[BaseModel]] = [Config]
+def _sections_at(root: type[BaseModel], path: Sequence[str]) -> list[type[BaseModel]]:
+    sections: list[type[BaseModel]] = [root]
     for depth, name in enumerate(path):
         inner = [
             section

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from meshwright.config.checkpoint import CheckpointConfig
 from meshwright.config.data import DataConfig
 from meshwright.config.distributed import DistributedConfig
+from meshwright.config.explain import validate
 from meshwright.config.export import ExportConfig
 from meshwright.config.log import LogConfig, ProfileConfig
 from meshwright.config.lora import LoraConfig, Pattern
@@ -200,9 +201,7 @@ class Config(Section):
 
     def replace(self, **sections: dict[str, Any]) -> "Config":
         """A validated copy with some keys changed: `config.replace(train={"steps": 10})`."""
-        from meshwright.config.explain import validate  # It needs this class.
-
         values = self.model_dump(exclude_unset=True)
         for name, changes in sections.items():
             values[name] = {**(values.get(name) or {}), **changes}
-        return validate(values)
+        return validate(Config, values)

@@ -16,6 +16,8 @@ from meshwright.config.paths import expanded
 from meshwright.config.text import detect_encoding
 from meshwright.errors import InputError
 
+ConfigLike = Config | dict[str, Any] | str | Path | None
+
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
@@ -59,7 +61,7 @@ def load_config(path: str | Path | None = None, overrides: Iterable[str] = ()) -
         values = _merge(values, _parse_override(text))
     if path is not None and isinstance(values.get("code"), dict):
         values["code"] = {"path": str(Path(path).parent), **values["code"]}
-    return validate(values)
+    return validate(Config, values)
 
 
 def override(config: Config, overrides: Iterable[str]) -> Config:
@@ -67,7 +69,7 @@ def override(config: Config, overrides: Iterable[str]) -> Config:
     values = config.model_dump(exclude_unset=True)
     for text in overrides:
         values = _merge(values, _parse_override(text))
-    return validate(values)
+    return validate(Config, values)
 
 
 def dump_config(config: Config) -> str:
@@ -162,7 +164,7 @@ def _parse_override(override: str) -> dict[str, Any]:
 def _parse_value(text: str, names: list[str]) -> Any:
     if text == "null":
         return None
-    if takes_text(names) and not text.startswith(("[", "{", '"', "'")):
+    if takes_text(Config, names) and not text.startswith(("[", "{", '"', "'")):
         return text  # A folder may be called 007 or true.
     try:
         return tomllib.loads(f"value = {text}")["value"]
@@ -185,3 +187,15 @@ def _merge(base: Mapping[str, Any], changes: Mapping[str, Any], at: tuple[str, .
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = _merge(merged[key], value, (*at, key)) if both_tables else value
     return merged
+
+
+def as_config(config: ConfigLike) -> Config:
+    if isinstance(config, dict):
+        return validate(Config, config)
+    if isinstance(config, str | Path | None):
+        return load_config(config)
+    if not isinstance(config, Config):
+        raise InputError(
+            f"config is a Config, a job file or a dict of sections; not a {type(config).__name__}."
+        )
+    return config

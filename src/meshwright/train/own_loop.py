@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from meshwright.checkpoint import folders
 from meshwright.checkpoint.manifest import MANIFEST
 from meshwright.checkpoint.store import find_checkpoint, newest_whole
-from meshwright.config import Config, DistributedConfig, load_config
-from meshwright.config.explain import validate
+from meshwright.config import DistributedConfig
+from meshwright.config.load import ConfigLike, as_config
 from meshwright.config.paths import expanded
 from meshwright.data.sampler import Sampler
 from meshwright.errors import InputError
@@ -25,7 +25,6 @@ from meshwright.parallel.wrap import Recompute, Strategy, Wrap, wrap_model
 from meshwright.runtime.session import Runtime, start_runtime
 from meshwright.train.own_state import read_state, shard_of, write_state
 
-ConfigLike = Config | dict[str, Any] | str | Path | None
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -131,15 +130,3 @@ def setup_distributed(config: ConfigLike | DistributedConfig = None) -> LoopRunt
     runtime._open.callback(atexit.unregister, runtime.close)
     atexit.register(runtime.close)
     return runtime
-
-
-def as_config(config: ConfigLike) -> Config:
-    if isinstance(config, dict):
-        return validate(config)
-    if isinstance(config, str | Path | None):
-        return load_config(config)
-    if not isinstance(config, Config):
-        raise InputError(
-            f"config is a Config, a job file or a dict of sections; not a {type(config).__name__}."
-        )
-    return config

@@ -108,7 +108,7 @@ def stored_config(checkpoint: Checkpoint) -> Config:
         raise InputError(f"{checkpoint.folder} was not written by the trainer: it records no job.")
     job_file = checkpoint.folder.absolute().parent.parent / "config.toml"
     code = load_config(job_file).code.model_dump() if job_file.is_file() else {}
-    config = validate({**values, "code": code})
+    config = validate(Config, {**values, "code": code})
     implementation = recorded_implementation(checkpoint.run.identity, checkpoint.state)
     return config.replace(model={"implementation": implementation}) if implementation else config
 

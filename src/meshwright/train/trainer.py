@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.store import find_checkpoint
+from meshwright.config.load import ConfigLike, as_config
 from meshwright.data.datasets import Data, from_user
 from meshwright.errors import InputError
 from meshwright.models.provider import ModelProvider
@@ -27,7 +28,6 @@ from meshwright.train.guards import Guard
 from meshwright.train.identity import identity
 from meshwright.train.job import Job
 from meshwright.train.loop import Loop, Result
-from meshwright.train.own_loop import ConfigLike, as_config
 from meshwright.train.reporting import Reporter, log_opening
 from meshwright.train.resolve import resolve
 from meshwright.train.saving import Saver, Start
