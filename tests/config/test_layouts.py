@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshwright.config import DistributedConfig
-from meshwright.config.architecture import read_architecture
 from meshwright.config.batches import plan_batches
-from meshwright.config.layout import check_layout, split_layers
 from meshwright.errors import InputError
+from meshwright.models.spec.architecture import read_architecture
+from meshwright.models.spec.layout import check_layout, split_layers
 from tests.support import DENSE, SPARSE
 
 

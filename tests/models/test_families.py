@@ -2,10 +2,10 @@ import pytest
 import torch
 import transformers
 
-from meshwright.config.architecture import FAMILIES, Unsupported, known_keys, read_architecture
-from meshwright.config.spellings import merge_config
 from meshwright.errors import InputError
-from meshwright.models.foreign import transformers_config
+from meshwright.models.spec.architecture import FAMILIES, Unsupported, known_keys, read_architecture
+from meshwright.models.spec.spellings import merge_config
+from meshwright.models.transformers.provider import transformers_config
 from meshwright.train.trainer import Trainer
 from tests.weights import tiny
 

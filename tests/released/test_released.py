@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import meshwright as mw
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.data import store
-from meshwright.models.foreign import TransformersProvider
+from meshwright.models.transformers.provider import TransformersProvider
 from meshwright.train import identity
 from meshwright.train.resolve import reopen
 from tests.released import jobs

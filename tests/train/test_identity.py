@@ -5,11 +5,11 @@ import pytest
 
 from meshwright.checkpoint.manifest import read_manifest
 from meshwright.config import Config
-from meshwright.config.architecture import Architecture
 from meshwright.config.job import ParameterGroup
 from meshwright.config.lora import LoraConfig
 from meshwright.errors import InputError
 from meshwright.models.decoder.provider import IDENTITY_FIELDS, DecoderProvider
+from meshwright.models.spec.architecture import Architecture
 from meshwright.train.identity import GROUP_SETTINGS, LATER_KEYS, SETTINGS
 from meshwright.train.resolve import resolve
 from tests.support import DENSE, tiny_job, train

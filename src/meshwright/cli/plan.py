@@ -55,7 +55,7 @@ def plan(
 def _rank(
     config: "Config", gpus: int, hardware: "Hardware", given: list[str], top: int | None, as_json: bool
 ) -> bool:
-    from meshwright.config.architecture import Unsupported
+    from meshwright.models.spec.architecture import Unsupported
     from meshwright.tools.plan import search, show
     from meshwright.tools.plan.workload import read_workload
 

@@ -3,7 +3,10 @@
 from typing import Any, Literal, NamedTuple
 
 from meshwright.config import Config
-from meshwright.config.architecture import (
+from meshwright.config.paths import expanded
+from meshwright.config.patterns import matches
+from meshwright.errors import InputError
+from meshwright.models.spec.architecture import (
     FAMILIES,
     Architecture,
     Unsupported,
@@ -11,10 +14,7 @@ from meshwright.config.architecture import (
     known_keys,
     read_architecture,
 )
-from meshwright.config.paths import expanded
-from meshwright.config.patterns import matches
-from meshwright.config.spellings import merge_config
-from meshwright.errors import InputError
+from meshwright.models.spec.spellings import merge_config
 
 Cut = Literal["rows", "columns", "kv", "ep"] | None
 """What tp cuts: `kv` is the rows, if tp divides the key heads. Only ep cuts experts."""

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.config import Config, DataConfig, DistributedConfig
-from meshwright.config.architecture import Architecture, Unsupported
 from meshwright.config.batches import plan_batches
 from meshwright.config.distributed import AUTO, divisors
-from meshwright.config.layout import check_layout
 from meshwright.config.patterns import matches
 from meshwright.errors import InputError
+from meshwright.models.spec.architecture import Architecture, Unsupported
+from meshwright.models.spec.layout import check_layout
 from meshwright.tools.outline import builtin_architecture, parameter_names, without_source
 
 MAX_LENGTH = 64

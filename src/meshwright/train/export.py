@@ -15,12 +15,12 @@ from meshwright.config import Config
 from meshwright.config.export import ExportDtype
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
+from meshwright.models.decoder.files import pretrained_tensors
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.decoder.provider import DecoderProvider
-from meshwright.models.families import pretrained_tensors
-from meshwright.models.foreign import TransformersProvider
 from meshwright.models.lora import initialize_adapter, is_adapter, merge_adapters
 from meshwright.models.provider import ModelProvider
+from meshwright.models.transformers.provider import TransformersProvider
 from meshwright.observe.console import logging_to
 from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard

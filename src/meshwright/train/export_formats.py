@@ -9,13 +9,13 @@ from torch import nn
 
 from meshwright.config import Config
 from meshwright.config.patterns import matches
-from meshwright.config.spellings import in_both_spellings
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError
+from meshwright.models.decoder.files import EMBEDDING, HEAD
 from meshwright.models.decoder.model import Decoder
-from meshwright.models.families import EMBEDDING, HEAD
-from meshwright.models.foreign import transformers_config, trusted
 from meshwright.models.lora import Adapted, is_adapter, is_transposed
+from meshwright.models.spec.spellings import in_both_spellings
+from meshwright.models.transformers.provider import transformers_config, trusted
 from meshwright.weights.load import tied_names
 from meshwright.weights.mappers import list_names
 from meshwright.weights.source import Source

@@ -15,11 +15,9 @@ from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.manifest import Damaged, read_manifest
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint
 from meshwright.config import Config, load_config
-from meshwright.config.architecture import Unsupported, check_keys, known_keys
 from meshwright.config.explain import validate
 from meshwright.config.paths import expanded
 from meshwright.config.section import Section
-from meshwright.config.spellings import merge_config
 from meshwright.data.corpus import Corpus, open_corpus
 from meshwright.data.datasets import Datasets, from_corpus, from_user
 from meshwright.data.tokenizer import Tokenizer, load_tokenizer
@@ -27,6 +25,8 @@ from meshwright.errors import InputError
 from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.models.plain import ModuleProvider
 from meshwright.models.provider import ModelProvider
+from meshwright.models.spec.architecture import Unsupported, check_keys, known_keys
+from meshwright.models.spec.spellings import merge_config
 from meshwright.train.code import Code, load_code
 from meshwright.train.identity import recorded_implementation
 from meshwright.weights.source import Source, open_source
@@ -235,7 +235,7 @@ def _provider(
         raise InputError(
             "model.balancing='bias' needs the built-in decoder; this model runs in Transformers."
         )
-    from meshwright.models.foreign import TransformersProvider
+    from meshwright.models.transformers.provider import TransformersProvider
 
     return TransformersProvider(keys, source, changes)
 

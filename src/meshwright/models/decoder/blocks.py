@@ -5,10 +5,10 @@ A block's `traced_parts` are compiled and recomputed one by one, where its `forw
 
 from torch import Tensor, nn
 
-from meshwright.config.architecture import Architecture
 from meshwright.models.decoder.experts import Routed, Routing, SparseFeedForward
 from meshwright.models.decoder.layers import Attention, FeedForward, KeyValues, RMSNorm, Setting, add_bias
 from meshwright.models.decoder.stream import Positions
+from meshwright.models.spec.architecture import Architecture
 from meshwright.parallel.blocks import Part
 from meshwright.parallel.collectives import Pending
 from meshwright.parallel.expert import Exchange, Order

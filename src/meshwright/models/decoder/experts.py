@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from meshwright.config.architecture import Architecture
 from meshwright.kernels.choose import Kernels
 from meshwright.models.decoder.layers import Setting
 from meshwright.models.decoder.stream import Positions
+from meshwright.models.spec.architecture import Architecture
 from meshwright.parallel.collectives import gather_over, sum_over
 from meshwright.parallel.expert import Exchange, Order, sort_by_expert
 from meshwright.parallel.late_gradient import LateGradient

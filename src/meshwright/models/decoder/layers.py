@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from meshwright.config.architecture import Architecture
 from meshwright.kernels.choose import Kernels
 from meshwright.kernels.products import linear_plus
 from meshwright.models.decoder.stream import Positions
+from meshwright.models.spec.architecture import Architecture
 from meshwright.parallel.collectives import start_gather
 from meshwright.parallel.late_gradient import LateGradient
 from meshwright.parallel.tensor import TensorParallel, split_columns, split_row_weights

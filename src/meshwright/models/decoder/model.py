@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from meshwright.config.architecture import Architecture
 from meshwright.config.batches import share
 from meshwright.errors import InputError
 from meshwright.kernels.attention import Spans
@@ -17,6 +16,7 @@ from meshwright.models.decoder.layers import KeyValues, RMSNorm, Setting
 from meshwright.models.decoder.rope import frequencies
 from meshwright.models.decoder.stream import Positions, Rows, Stream, on_host
 from meshwright.models.provider import Stage
+from meshwright.models.spec.architecture import Architecture
 from meshwright.parallel.collectives import gather_over, sum_over
 from meshwright.parallel.splits import split_parameter
 from meshwright.parallel.tensor import embed_share, gather_rows

@@ -7,19 +7,19 @@ import torch
 from torch import nn
 
 from meshwright.config import Config, DistributedConfig
-from meshwright.config.architecture import read_architecture
-from meshwright.config.layout import check_layout, split_layers
 from meshwright.kernels.attention import flash_attention
 from meshwright.kernels.choose import choose_kernels
 from meshwright.kernels.compiling import compiles
 from meshwright.kernels.flash_versions import activate_newest_flash
 from meshwright.kernels.float8 import float8_linear, require_torchao
+from meshwright.models.decoder.files import family_mapper, load_pretrained
 from meshwright.models.decoder.layers import Setting
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.decoder.stream import Stream, on_host
-from meshwright.models.families import family_mapper, load_pretrained
 from meshwright.models.init import init_normal
 from meshwright.models.provider import ModelProvider, Stage
+from meshwright.models.spec.architecture import read_architecture
+from meshwright.models.spec.layout import check_layout, split_layers
 from meshwright.parallel.tensor import TensorParallel
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard

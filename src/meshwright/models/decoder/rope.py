@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from meshwright.config.architecture import Rope
+from meshwright.models.spec.architecture import Rope
 
 
 def frequencies(rope: Rope, head_dim: int) -> tuple[Tensor, float]:

@@ -10,8 +10,8 @@ from meshwright.config import Config, DistributedConfig
 from meshwright.config.batches import plan_batches
 from meshwright.config.distributed import AUTO, divisors
 from meshwright.config.hardware import Hardware
-from meshwright.config.layout import check_layout
 from meshwright.errors import InputError
+from meshwright.models.spec.layout import check_layout
 from meshwright.tools.plan.memory import Memory, fullest_rank
 from meshwright.tools.plan.speed import StepTime, step_time
 from meshwright.tools.plan.workload import Choice, Workload, distinct_ranks

@@ -13,15 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshwright.config import Config
-from meshwright.config.architecture import Unsupported
 from meshwright.config.hardware import Hardware
-from meshwright.config.layout import check_layout
 from meshwright.data.datasets import Data
 from meshwright.errors import InputError
 from meshwright.kernels.attention import cpu_attention
 from meshwright.kernels.choose import Kernels
 from meshwright.models.decoder import provider as decoder
 from meshwright.models.provider import Stage
+from meshwright.models.spec.architecture import Unsupported
+from meshwright.models.spec.layout import check_layout
 from meshwright.parallel.pipeline import Pipeline, Shapes
 from meshwright.runtime import private
 from meshwright.runtime.session import Runtime, start_runtime

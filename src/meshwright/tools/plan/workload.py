@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from meshwright.config import Config, DistributedConfig
-from meshwright.config.architecture import (
-    Architecture,
-)
 from meshwright.config.batches import BatchPlan
 from meshwright.config.hardware import Hardware
-from meshwright.config.layout import split_layers
 from meshwright.config.patterns import check_matched, matches
+from meshwright.models.spec.architecture import Architecture
+from meshwright.models.spec.layout import split_layers
 from meshwright.tools.outline import (
     Cut,
     Parameter,

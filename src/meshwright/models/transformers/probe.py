@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from meshwright.errors import InputError
-from meshwright.models.foreign_weights import initial_tensor
+from meshwright.models.transformers.weights import initial_tensor
 
 
 class _Reached(Exception):

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
-from meshwright.config.architecture import Architecture
 from meshwright.config.distributed import DistributedConfig, divisors, either
 from meshwright.errors import InputError
+from meshwright.models.spec.architecture import Architecture
 
 
 def check_layout(arch: Architecture, layout: DistributedConfig) -> None:

@@ -14,14 +14,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from meshwright.config import DistributedConfig
-from meshwright.config.architecture import check_keys, refuse_quantized
 from meshwright.config.explain import nearest
 from meshwright.errors import InputError
-from meshwright.models import foreign_weights
-from meshwright.models.foreign_experts import guard_unused_experts
-from meshwright.models.foreign_probe import keeps_documents_apart
 from meshwright.models.padding import require_padding_last
 from meshwright.models.provider import ModelProvider, Stage
+from meshwright.models.spec.architecture import check_keys, refuse_quantized
+from meshwright.models.transformers import weights
+from meshwright.models.transformers.experts import guard_unused_experts
+from meshwright.models.transformers.probe import keeps_documents_apart
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.weights.lazy import LazyTensor
@@ -75,16 +75,16 @@ class TransformersProvider(ModelProvider):
 
     def pretrained_tensors(self) -> dict[str, LazyTensor]:
         """The source's tensors under the model's names."""
-        return foreign_weights.pretrained_tensors(self.source, self.skeleton) if self.source else {}
+        return weights.pretrained_tensors(self.source, self.skeleton) if self.source else {}
 
     def load(self, shards: Sequence[Shard], runtime: Runtime) -> set[str]:
         return fill(shards, self.pretrained_tensors())
 
     def initialize(self, shard: Shard, seed: int) -> None:
-        shard.local.copy_(foreign_weights.initial_tensor(self.skeleton, shard.name, seed)[shard.box.slices])
+        shard.local.copy_(weights.initial_tensor(self.skeleton, shard.name, seed)[shard.box.slices])
 
     def mapper(self) -> Mapper:
-        return foreign_weights.TransformersMapper(self.skeleton)
+        return weights.TransformersMapper(self.skeleton)
 
     def describe(self) -> str:
         return f"Transformers' {type(self.skeleton).__name__}"

@@ -5,7 +5,7 @@ import transformers
 
 from meshwright import Data
 from meshwright.errors import InputError
-from meshwright.models.foreign import TransformersProvider
+from meshwright.models.transformers.provider import TransformersProvider
 from meshwright.runtime.shards import Shard
 from meshwright.train.trainer import Trainer
 from meshwright.weights.source import open_source

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from meshwright.config.architecture import Architecture
+from meshwright.models.spec.architecture import Architecture
 from meshwright.runtime.shards import Shard
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import check_fit, fill, tie

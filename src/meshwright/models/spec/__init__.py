@@ -1,0 +1,1 @@
+"""A model's description: its architecture, the spellings of its config, and how it splits. No torch."""

@@ -1,0 +1,1 @@
+"""Any causal language model of Transformers as a provider."""
