@@ -7,7 +7,7 @@ import torch
 
 from meshwright.kernels.attention import flash_attention
 from meshwright.kernels.choose import choose_kernels
-from meshwright.models.losses import cross_entropy_sum
+from meshwright.parallel.loss import cross_entropy_sum
 from meshwright.runtime.mesh import Axis
 from meshwright.runtime.session import start_runtime
 from meshwright.train.assemble import fill_model

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from meshwright.config.patterns import check_matched, matches
 from meshwright.errors import InputError
 from meshwright.parallel import blocks
-from meshwright.parallel.data import check_shardable, reshard, units, untied
+from meshwright.parallel.fsdp import check_shardable, reshard, units, untied
 from meshwright.parallel.precision import compute_in, keep_statistics_exact
 from meshwright.runtime.device import is_accelerator
 from meshwright.runtime.environment import find_place

@@ -22,7 +22,7 @@ from meshwright.config import Config, DistributedConfig
 from meshwright.data.loader import Batch
 from meshwright.errors import InputError
 from meshwright.launch.local import launch
-from meshwright.parallel.weights import gradient_of
+from meshwright.parallel.parameters import gradient_of
 from meshwright.runtime.device import compute_dtype, device_count, device_type, is_accelerator
 from meshwright.runtime.private import tensors_in
 from meshwright.runtime.session import Runtime, start_runtime

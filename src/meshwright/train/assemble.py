@@ -15,9 +15,9 @@ from meshwright.kernels.compiling import compiles
 from meshwright.models import lora
 from meshwright.models.provider import ModelProvider, Stage
 from meshwright.parallel.blocks import recompute_and_compile
-from meshwright.parallel.data import shard_stage
+from meshwright.parallel.fsdp import shard_stage
+from meshwright.parallel.parameters import Weights
 from meshwright.parallel.precision import keep_statistics_exact
-from meshwright.parallel.weights import Weights
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.train.resolve import Resolved

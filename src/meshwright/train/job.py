@@ -15,7 +15,7 @@ from meshwright.errors import InputError
 from meshwright.observe.metrics import MetricSet
 from meshwright.optim.norm import sum_of_squares
 from meshwright.optim.optimizers import Optimizers
-from meshwright.parallel.weights import gradient_of
+from meshwright.parallel.parameters import gradient_of
 from meshwright.runtime.session import Runtime
 from meshwright.train.assemble import build_model
 from meshwright.train.language import default_task

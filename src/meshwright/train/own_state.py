@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from meshwright.checkpoint.store import Checkpoint, write_checkpoint
 from meshwright.errors import InputError
-from meshwright.parallel.data import reshard
+from meshwright.parallel.fsdp import reshard
 from meshwright.runtime.mesh import Axis
 from meshwright.runtime.private import local_tensor
 from meshwright.runtime.session import Runtime

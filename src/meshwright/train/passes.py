@@ -14,7 +14,7 @@ from torch.profiler import record_function
 from meshwright.data.loader import Batch, holds_tensors, map_batch, take_rows
 from meshwright.errors import InputError
 from meshwright.observe.metrics import MetricSet
-from meshwright.parallel.data import prepare_backward, reshard
+from meshwright.parallel.fsdp import prepare_backward, reshard
 from meshwright.parallel.pipeline import Pipeline
 from meshwright.runtime.seeds import seed_torch
 from meshwright.runtime.session import Runtime

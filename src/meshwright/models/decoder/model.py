@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from meshwright.config.batches import share
 from meshwright.errors import InputError
 from meshwright.kernels.attention import Spans
-from meshwright.models import losses
 from meshwright.models.decoder.blocks import Block, make_block
 from meshwright.models.decoder.experts import Routing, balancing_loss
 from meshwright.models.decoder.layers import KeyValues, RMSNorm, Setting
@@ -18,6 +17,7 @@ from meshwright.models.decoder.stream import Positions, Rows, Stream, on_host
 from meshwright.models.provider import Stage
 from meshwright.models.spec.architecture import Architecture
 from meshwright.parallel.collectives import gather_over, sum_over
+from meshwright.parallel.loss import cross_entropy_sum, token_log_probs
 from meshwright.parallel.splits import split_parameter
 from meshwright.parallel.tensor import embed_share, gather_rows
 from meshwright.runtime.mesh import Axis
@@ -165,12 +165,12 @@ class Decoder(nn.Module):
             )
         picked = hidden.index_select(0, supervised)
         if output == "logprobs":
-            values = losses.token_log_probs(picked, weight, ids, kernels)
+            values = token_log_probs(picked, weight, ids, kernels)
             return stream.to_rows(
                 gather_over(values.new_zeros(len(hidden)).index_copy(0, supervised, values), mesh.cp)
             )
         axis, first = (mesh.tp, self.vocabulary.start) if keeps_share else (Axis(), 0)
-        return sum_over(losses.cross_entropy_sum(picked, weight, ids, kernels, axis, first), mesh.cp)
+        return sum_over(cross_entropy_sum(picked, weight, ids, kernels, axis, first), mesh.cp)
 
     def next_logits(self, ids: Tensor, cache: list[KeyValues]) -> Tensor:
         """Generation in one process: append `ids` to the text that `cache` holds, which starts as `[]`."""

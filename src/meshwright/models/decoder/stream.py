@@ -13,8 +13,8 @@ from torch import Tensor
 
 from meshwright.errors import InputError
 from meshwright.kernels.attention import Spans
-from meshwright.models.losses import IGNORED
 from meshwright.parallel.context import share_size, share_tokens
+from meshwright.parallel.loss import IGNORED
 from meshwright.runtime.mesh import Mesh
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.transfer import pinned, upload

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from meshwright.kernels.choose import Kernels
 from meshwright.kernels.cross_entropy import compiled_cross_entropy, in_place_cross_entropy
-from meshwright.models.losses import cross_entropy_sum
+from meshwright.parallel.loss import cross_entropy_sum
 from meshwright.runtime.mesh import Axis
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from meshwright.errors import InputError
-from meshwright.parallel.data import units
+from meshwright.parallel.fsdp import units
 from meshwright.parallel.splits import Split, holds_experts, splits_of
 from meshwright.runtime.private import foreach_add_, foreach_copy_, local_tensor
 from meshwright.runtime.session import Runtime
