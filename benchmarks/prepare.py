@@ -16,8 +16,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from meshwright.config import DataConfig
-from meshwright.data.corpus import open_corpus
-from meshwright.data.tokenizer import load_tokenizer
+from meshwright.data.corpus.corpus import open_corpus
+from meshwright.data.tokenizers.load import load_tokenizer
 
 
 def write_corpus(path: Path, size: int) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from meshwright.config import Config, DistributedConfig, load_config
-    from meshwright.data.datasets import Data
+    from meshwright.data.batches.datasets import Data
     from meshwright.errors import InputError, RunError
     from meshwright.models.init import init_normal, init_uniform
     from meshwright.models.provider import ModelProvider, Stage
@@ -44,7 +44,7 @@ __version__ = "0.1.0"  # Not read from the metadata, which a source tree lacks.
 
 _HOMES = {
     "config": "Config DistributedConfig load_config",
-    "data.datasets": "Data",
+    "data.batches.datasets": "Data",
     "errors": "InputError RunError",
     "models.init": "init_normal init_uniform",
     "models.provider": "ModelProvider Stage",

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from meshwright.config import DataConfig
-from meshwright.data.corpus import open_corpus
-from meshwright.data.tokenizer import load_tokenizer
+from meshwright.data.corpus.corpus import open_corpus
+from meshwright.data.tokenizers.load import load_tokenizer
 
 BYTES = load_tokenizer("bytes")
 END = 256

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from meshwright.data import build
-from meshwright.data.cache import cache_root
-from meshwright.data.tokenizer import ByteTokenizer
+from meshwright.data.corpus import build
+from meshwright.data.corpus.cache import cache_root
+from meshwright.data.tokenizers.bytes import ByteTokenizer
 from meshwright.errors import InputError
 from tests.data.samples import END, corpus_of, rows_of, write_jsonl
 

@@ -11,7 +11,8 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from meshwright.data import files, readers
+from meshwright.data.read import find as files
+from meshwright.data.read import formats as readers
 from meshwright.errors import InputError
 from tests.data.samples import END, corpus_of, documents, learned, rows_of, write_jsonl
 

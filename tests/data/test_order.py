@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from meshwright.data.order import Order
+from meshwright.data.batches.order import Order
 
 
 @pytest.mark.parametrize("size", [1, 2, 17, 1000])

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from meshwright.config import DataConfig
-from meshwright.data import packing
-from meshwright.data.corpus import open_corpus
+from meshwright.data.corpus import packing
+from meshwright.data.corpus.corpus import open_corpus
 from meshwright.errors import InputError
 from meshwright.tools.prepare import report_corpus
 from tests.data.samples import BYTES, END, corpus_of, documents, learned, rows_of, write_jsonl

@@ -5,8 +5,8 @@ import random
 import pytest
 from transformers import AutoTokenizer
 
-from meshwright.data import encode
-from meshwright.data.tokenizer import load_tokenizer
+from meshwright.data.corpus import encode
+from meshwright.data.tokenizers.load import load_tokenizer
 from meshwright.errors import InputError
 from tests.data.samples import BYTES, CHATML, END, WORDS, learned, rows_of, save_tokenizer, write_jsonl
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import meshwright as mw
 from meshwright.checkpoint.store import find_checkpoint
-from meshwright.data import store
+from meshwright.data.corpus import store
 from meshwright.models.transformers.provider import TransformersProvider
 from meshwright.train import identity
 from meshwright.train.resolve import reopen

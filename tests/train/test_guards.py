@@ -12,7 +12,7 @@ import torch
 from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config import Config
-from meshwright.data.datasets import Data
+from meshwright.data.batches.datasets import Data
 from meshwright.errors import RunError
 from meshwright.launch.local import launch
 from meshwright.runtime.session import start_runtime

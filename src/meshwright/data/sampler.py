@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from meshwright.data.order import Order
+from meshwright.data.batches.order import Order
 from meshwright.errors import InputError
 from meshwright.runtime.mesh import Axis
 

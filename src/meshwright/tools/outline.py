@@ -46,7 +46,7 @@ def model_keys(config: Config) -> dict[str, Any]:
         raise InputError("The job has no model: give model.source, or an architecture in [model.config].")
     keys = merge_config({"model_type": "llama"}, given)
     if "vocab_size" not in keys:
-        from meshwright.data.tokenizer import load_tokenizer
+        from meshwright.data.tokenizers.load import load_tokenizer
 
         keys["vocab_size"] = load_tokenizer(config.data.tokenizer or "bytes").vocab_size
     return keys

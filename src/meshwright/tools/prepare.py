@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from meshwright.data.corpus import Corpus, Sequences
+from meshwright.data.corpus.corpus import Corpus, Sequences
 from meshwright.data.progress import printable
-from meshwright.data.rows import IGNORE
-from meshwright.data.tokenizer import Tokenizer
+from meshwright.data.read.rows import IGNORE
+from meshwright.data.tokenizers.base import Tokenizer
 
 EXAMPLE_RUN_TOKENS = 200
 EXAMPLE_RUNS = 12

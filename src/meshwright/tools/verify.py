@@ -19,7 +19,7 @@ from torch import nn
 
 from meshwright.checkpoint.store import open_checkpoint, write_checkpoint
 from meshwright.config import Config, DistributedConfig
-from meshwright.data.loader import Batch
+from meshwright.data.batches.loader import Batch
 from meshwright.errors import InputError
 from meshwright.launch.local import launch
 from meshwright.parallel.parameters import gradient_of

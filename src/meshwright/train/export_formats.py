@@ -9,7 +9,7 @@ from torch import nn
 
 from meshwright.config import Config
 from meshwright.config.patterns import matches
-from meshwright.data.tokenizer import Tokenizer
+from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError
 from meshwright.models.decoder.files import EMBEDDING, HEAD
 from meshwright.models.decoder.model import Decoder

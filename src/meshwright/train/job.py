@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from meshwright.config.batches import plan_batches
-from meshwright.data.loader import Batch, Loader, sequential_draws, training_draws
-from meshwright.data.order import Order, Position
+from meshwright.data.batches.loader import Batch, Loader, sequential_draws, training_draws
+from meshwright.data.batches.order import Order, Position
 from meshwright.errors import InputError
 from meshwright.observe.metrics import MetricSet
 from meshwright.optim.norm import sum_of_squares

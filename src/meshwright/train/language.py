@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from meshwright.data.rows import IGNORE
+from meshwright.data.read.rows import IGNORE
 from meshwright.errors import InputError
 from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.models.padding import require_padding_last

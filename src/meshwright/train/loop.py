@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch.profiler import record_function
 
-from meshwright.data.loader import Batch
+from meshwright.data.batches.loader import Batch
 from meshwright.errors import RunError
 from meshwright.observe.profiler import Profiler
 from meshwright.train.garbage import collect_garbage, collector_paused

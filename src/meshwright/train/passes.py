@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from meshwright.data.loader import Batch, holds_tensors, map_batch, take_rows
+from meshwright.data.batches.loader import Batch, holds_tensors, map_batch, take_rows
 from meshwright.errors import InputError
 from meshwright.observe.metrics import MetricSet
 from meshwright.parallel.fsdp import prepare_backward, reshard

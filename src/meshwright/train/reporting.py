@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from meshwright.config import Config, dump_config
-from meshwright.data.sequences import Sequences
+from meshwright.data.corpus.sequences import Sequences
 from meshwright.errors import RunError
 from meshwright.kernels.choose import peak_flops
 from meshwright.observe.console import StepDisplay

@@ -18,9 +18,10 @@ from meshwright.config import Config, load_config
 from meshwright.config.explain import validate
 from meshwright.config.paths import expanded
 from meshwright.config.section import Section
-from meshwright.data.corpus import Corpus, open_corpus
-from meshwright.data.datasets import Datasets, from_corpus, from_user
-from meshwright.data.tokenizer import Tokenizer, load_tokenizer
+from meshwright.data.batches.datasets import Datasets, from_corpus, from_user
+from meshwright.data.corpus.corpus import Corpus, open_corpus
+from meshwright.data.tokenizers.base import Tokenizer
+from meshwright.data.tokenizers.load import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.models.plain import ModuleProvider

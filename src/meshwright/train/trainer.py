@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config.load import ConfigLike, as_config
-from meshwright.data.datasets import Data, from_user
+from meshwright.data.batches.datasets import Data, from_user
 from meshwright.errors import InputError
 from meshwright.models.provider import ModelProvider
 from meshwright.observe.console import logging_to

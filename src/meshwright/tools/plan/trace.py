@@ -14,7 +14,7 @@ from torch import Tensor
 
 from meshwright.config import Config
 from meshwright.config.hardware import Hardware
-from meshwright.data.datasets import Data
+from meshwright.data.batches.datasets import Data
 from meshwright.errors import InputError
 from meshwright.kernels.attention import cpu_attention
 from meshwright.kernels.choose import Kernels

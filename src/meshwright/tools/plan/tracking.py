@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshwright.data.loader import Batch
+from meshwright.data.batches.loader import Batch
 from meshwright.runtime import private
 from meshwright.tools.plan.memory import Memory
 from meshwright.train.job import Job

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.config.data import Source
-from meshwright.data.cache import ArrayWriter, Manifest, content_digest, read_json, write_json
-from meshwright.data.encode import Piece, encode, read_pieces
-from meshwright.data.tokenizer import Tokenizer
+from meshwright.data.corpus.cache import ArrayWriter, Manifest, content_digest, read_json, write_json
+from meshwright.data.corpus.encode import Piece, encode, read_pieces
+from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError
 
 BATCH_CHARACTERS = 1 << 21

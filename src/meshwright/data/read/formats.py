@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshwright.config.data import Columns, Format
-from meshwright.data.files import decompress, text_blocks
-from meshwright.data.rows import Written, column_key, columns_used, expected_columns
+from meshwright.data.read.find import decompress, text_blocks
+from meshwright.data.read.rows import Written, column_key, columns_used, expected_columns
 from meshwright.errors import InputError
 
 Rows = Iterator[tuple[int, Any]]

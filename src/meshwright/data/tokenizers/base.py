@@ -1,4 +1,4 @@
-"""What training asks of a tokenizer, and the byte tokenizer, which needs no library."""
+"""What training asks of a tokenizer."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -81,53 +81,6 @@ class Tokenizer(ABC):
         if not chat and self.start_id is not None and ids[:1] != [self.start_id]:
             ids.insert(0, self.start_id)
         return ids
-
-
-class ByteTokenizer(Tokenizer):
-    """UTF-8 bytes as ids 0 to 255, and 256 to end a document."""
-
-    END = "<|endoftext|>"
-    vocab_size = 257
-    eos_id = 256
-    stop_ids = (256,)
-    fingerprint = "bytes"
-
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-
-    def encode_marked(self, texts: Sequence[tuple[str, list[Span]]]) -> list[tuple[np.ndarray, np.ndarray]]:
-        encoded = []
-        for text, spans in texts:
-            ids = np.frombuffer(text.encode(), np.uint8)
-            marked = np.zeros(len(ids), bool)
-            for start, stop in spans:
-                marked[len(text[:start].encode()) : len(text[:stop].encode())] = True
-            encoded.append((ids, marked))
-        return encoded
-
-    def decode(self, ids: Iterable[int]) -> str:
-        # A model's vocabulary may be larger than the tokenizer's; its extra ids have no text.
-        parts = (self.END.encode() if i == 256 else bytes([i]) for i in map(int, ids) if 0 <= i <= 256)
-        return b"".join(parts).decode(errors="replace")
-
-    def save(self, folder: str | Path) -> None:
-        from meshwright.data.pretrained import byte_tokenizer
-
-        byte_tokenizer(self.END, literal=True).save(folder)
-
-    def _with_template(self, template: str) -> Tokenizer:
-        from meshwright.data.pretrained import byte_tokenizer
-
-        return byte_tokenizer(self.END, literal=False)._with_template(template)
-
-
-def load_tokenizer(name: str, revision: str | None = None) -> Tokenizer:
-    """The tokenizer called `bytes`, or one from a folder or the Hub. Its code is never run."""
-    if name == "bytes":
-        return ByteTokenizer()
-    from meshwright.data.pretrained import load_pretrained
-
-    return load_pretrained(name, revision)
 
 
 def _read_template(name: str) -> str:

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.config.data import Source
-from meshwright.data.cache import ArrayWriter, Manifest, content_digest, digest
-from meshwright.data.files import format_of
-from meshwright.data.rows import MAX_ID
+from meshwright.data.corpus.cache import ArrayWriter, Manifest, content_digest, digest
+from meshwright.data.read.find import format_of
+from meshwright.data.read.rows import MAX_ID
 from meshwright.errors import InputError
 
 BLOCK_TOKENS = 1 << 22

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from meshwright.config.data import DataConfig, Source
-from meshwright.data.cache import cache_root
-from meshwright.data.packing import Extent
-from meshwright.data.sequences import Sequences
-from meshwright.data.store import Store, open_store
-from meshwright.data.tokenizer import Tokenizer
+from meshwright.data.corpus.cache import cache_root
+from meshwright.data.corpus.packing import Extent
+from meshwright.data.corpus.sequences import Sequences
+from meshwright.data.corpus.store import Store, open_store
+from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError
 
 __all__ = ["Corpus", "Sequences", "open_corpus"]

@@ -16,8 +16,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from meshwright.config.batches import BatchPlan
-from meshwright.data.datasets import Datasets, Stream
-from meshwright.data.order import Order, Pick, Position
+from meshwright.data.batches.datasets import Datasets, Stream
+from meshwright.data.batches.order import Order, Pick, Position
 from meshwright.errors import InputError
 from meshwright.runtime.seeds import seed_host
 from meshwright.runtime.transfer import pinned

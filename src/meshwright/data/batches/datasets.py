@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, default_collate
 
-from meshwright.data.corpus import Corpus
-from meshwright.data.rows import IGNORE
+from meshwright.data.corpus.corpus import Corpus
+from meshwright.data.read.rows import IGNORE
 from meshwright.errors import InputError
 
 

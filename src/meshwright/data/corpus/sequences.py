@@ -7,9 +7,9 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from meshwright.config.data import DataConfig
-from meshwright.data.cache import digest, map_array, open_entry
-from meshwright.data.packing import Extent, write_index
-from meshwright.data.rows import IGNORE
+from meshwright.data.corpus.cache import digest, map_array, open_entry
+from meshwright.data.corpus.packing import Extent, write_index
+from meshwright.data.read.rows import IGNORE
 from meshwright.errors import InputError
 
 Arrays = dict[str, np.ndarray]

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.config.data import Source
-from meshwright.data.build import tokenize_files
-from meshwright.data.cache import Manifest, digest, map_array, open_entry
-from meshwright.data.encode import place
-from meshwright.data.files import find_files, format_of
+from meshwright.data.corpus.build import tokenize_files
+from meshwright.data.corpus.cache import Manifest, digest, map_array, open_entry
+from meshwright.data.corpus.encode import place
+from meshwright.data.corpus.token_files import index_token_files
 from meshwright.data.progress import announce, progress_bar
-from meshwright.data.token_files import index_token_files
-from meshwright.data.tokenizer import ByteTokenizer, Tokenizer
+from meshwright.data.read.find import find_files, format_of
+from meshwright.data.tokenizers.base import Tokenizer
+from meshwright.data.tokenizers.bytes import ByteTokenizer
 from meshwright.errors import InputError
 
 MAX_OPEN_SHARDS = 64

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from meshwright.data.tokenizer import Message, Span
+from meshwright.data.tokenizers.base import Message, Span
 from meshwright.errors import InputError
 
 _STAND_IN = {"role": "assistant", "content": "\U0010fffd"}  # A private-use character.

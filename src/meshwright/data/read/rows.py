@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from meshwright.config.data import Columns
-from meshwright.data.tokenizer import Message
+from meshwright.data.tokenizers.base import Message
 from meshwright.errors import InputError
 
 IGNORE = -100

@@ -12,9 +12,9 @@ from typing import BinaryIO
 import numpy as np
 
 from meshwright.config.data import DataConfig
-from meshwright.data.cache import ArrayWriter, Manifest
-from meshwright.data.rows import IGNORE
-from meshwright.data.store import Store
+from meshwright.data.corpus.cache import ArrayWriter, Manifest
+from meshwright.data.corpus.store import Store
+from meshwright.data.read.rows import IGNORE
 from meshwright.errors import InputError
 
 BLOCK_SEGMENTS = 1 << 16

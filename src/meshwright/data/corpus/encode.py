@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.config.data import Format, Source
-from meshwright.data.files import format_of, text_blocks
-from meshwright.data.readers import read_rows
-from meshwright.data.rows import IGNORE, Conversation, Ids, parse_row
-from meshwright.data.tokenizer import Span, Tokenizer
+from meshwright.data.read.find import format_of, text_blocks
+from meshwright.data.read.formats import read_rows
+from meshwright.data.read.rows import IGNORE, Conversation, Ids, parse_row
+from meshwright.data.tokenizers.base import Span, Tokenizer
 from meshwright.errors import InputError
 
 PIECE_CHARACTERS = 1 << 16

@@ -13,8 +13,8 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from meshwright.config.paths import expanded
-from meshwright.data.chat import ChatTemplate
-from meshwright.data.tokenizer import NO_TEMPLATE, Message, Span, Tokenizer
+from meshwright.data.tokenizers.base import NO_TEMPLATE, Message, Span, Tokenizer
+from meshwright.data.tokenizers.chat import ChatTemplate
 from meshwright.errors import InputError
 
 HUB_TIMEOUT_SEC = 10

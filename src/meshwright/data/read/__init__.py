@@ -1,0 +1,1 @@
+"""Finding a job's data files, and reading them as rows. No torch."""
