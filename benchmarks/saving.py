@@ -17,8 +17,8 @@ import torch
 
 from meshwright.checkpoint.folders import flush
 from meshwright.checkpoint.store import find_checkpoint, write_checkpoint
+from meshwright.observe.callbacks import Callback
 from meshwright.runtime.shards import Shard
-from meshwright.train.callbacks import Callback
 from meshwright.train.trainer import Trainer
 
 SMOLLM2_135M = {

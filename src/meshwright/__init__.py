@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from meshwright.errors import InputError, RunError
     from meshwright.models.init import init_normal, init_uniform
     from meshwright.models.provider import ModelProvider, Stage
+    from meshwright.observe.callbacks import Callback
     from meshwright.observe.metrics import Accuracy, Max, Mean, Metric, Min, Sum
     from meshwright.observe.trackers import Tracker
     from meshwright.parallel.collectives import exchange_over, gather_over, scatter_sum_over, sum_over
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from meshwright.runtime.mesh import Axis
     from meshwright.runtime.session import Runtime
     from meshwright.runtime.shards import Shard
-    from meshwright.train.callbacks import Callback
     from meshwright.train.language import LanguageTask
     from meshwright.train.loop import Result
     from meshwright.train.own_loop import LoopRuntime, setup_distributed
@@ -57,7 +57,7 @@ _HOMES = {
     "runtime.mesh": "Axis",
     "runtime.session": "Runtime",
     "runtime.shards": "Shard",
-    "train.callbacks": "Callback",
+    "observe.callbacks": "Callback",
     "train.language": "LanguageTask",
     "train.loop": "Result",
     "train.own_loop": "LoopRuntime setup_distributed",

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.checkpoint import folders, snapshot, writing
-from meshwright.train.callbacks import Callback
+from meshwright.observe.callbacks import Callback
 from meshwright.train.trainer import Trainer
 
 SIGNALS = {

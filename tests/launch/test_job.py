@@ -14,7 +14,7 @@ from meshwright.checkpoint import writing
 from meshwright.config import dump_config
 from meshwright.errors import InputError
 from meshwright.launch.job import run_job
-from meshwright.train.callbacks import Callback
+from meshwright.observe.callbacks import Callback
 from meshwright.train.resolve import resolve
 from meshwright.train.trainer import Trainer
 from tests.chaos import faults

@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 from meshwright.config import DistributedConfig
 from meshwright.errors import InputError, RunError
+from meshwright.guards.failures import PeerLost
+from meshwright.guards.guard import Guard
 from meshwright.runtime.session import start_runtime
-from meshwright.train.failures import PeerLost
-from meshwright.train.guards import Guard
 from meshwright.train.language import LanguageTask
 from meshwright.train.trainer import Trainer
 from tests.chaos.runs import Launcher, newest_step, wait_until

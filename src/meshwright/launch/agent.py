@@ -25,9 +25,9 @@ from torch.distributed.elastic.agent.server import (
     WorkerState,
 )
 
+from meshwright.guards.failures import STOP_SIGNALS, Failure
 from meshwright.launch.nodes import Nodes
 from meshwright.launch.ranks import Rank, start_rank
-from meshwright.train.failures import STOP_SIGNALS, Failure
 
 logger = logging.getLogger(__name__)
 _LAST_WORDS_SEC = 2  # For the other ranks to finish their logs, once the cause is known.

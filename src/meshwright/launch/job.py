@@ -17,13 +17,13 @@ from torch.distributed.elastic.rendezvous import (
 from meshwright.config import Config
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError, RunError
+from meshwright.guards.failures import EXITS_AFTER_TRAINING, STOP_SIGNALS, Failure
 from meshwright.launch.agent import Agent, Stopped
 from meshwright.launch.local import check_nproc
 from meshwright.launch.nodes import JOIN_SEC, nodes_at, nodes_in, one_node, parse_nnodes
 from meshwright.launch.slurm import note_preemption
 from meshwright.runtime.device import device_count, device_type
 from meshwright.runtime.environment import Place, find_place
-from meshwright.train.failures import EXITS_AFTER_TRAINING, STOP_SIGNALS, Failure
 
 logger = logging.getLogger(__name__)
 PREEMPTED = 75

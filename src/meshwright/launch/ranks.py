@@ -15,7 +15,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from meshwright.train.failures import STOP_SIGNALS, Failure, aborted_by_nccl
+from meshwright.guards.failures import STOP_SIGNALS, Failure, aborted_by_nccl
 
 _PRELOAD = [
     *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"),

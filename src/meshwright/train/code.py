@@ -11,10 +11,10 @@ from typing import Any
 
 from meshwright.config import Config
 from meshwright.errors import InputError
+from meshwright.observe.callbacks import Callback
 from meshwright.observe.trackers import Tracker
 from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
 from meshwright.runtime.seeds import seed_host
-from meshwright.train.callbacks import Callback
 from meshwright.train.task import Task
 
 _CLASSES = {"task": Task, "callbacks": Callback, "trackers": Tracker}

@@ -11,9 +11,9 @@ from torch.profiler import record_function
 
 from meshwright.data.batches.loader import Batch
 from meshwright.errors import RunError
+from meshwright.guards.guard import Guard
 from meshwright.observe.profiler import Profiler
 from meshwright.train.garbage import collect_garbage, collector_paused
-from meshwright.train.guards import Guard
 from meshwright.train.job import Job
 from meshwright.train.reporting import Reporter
 from meshwright.train.saving import Saver

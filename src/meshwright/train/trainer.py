@@ -14,17 +14,17 @@ from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config.load import ConfigLike, as_config
 from meshwright.data.batches.datasets import Data, from_user
 from meshwright.errors import InputError
+from meshwright.guards.guard import Guard
 from meshwright.models.provider import ModelProvider
+from meshwright.observe.callbacks import Callback
 from meshwright.observe.console import logging_to
 from meshwright.observe.profiler import Profiler
 from meshwright.observe.services import named_trackers
 from meshwright.observe.trackers import Tracker, Trackers
 from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
 from meshwright.runtime.session import Runtime, start_runtime
-from meshwright.train.callbacks import Callback
 from meshwright.train.code import Code
 from meshwright.train.export import check_export, export_run
-from meshwright.train.guards import Guard
 from meshwright.train.identity import identity
 from meshwright.train.job import Job
 from meshwright.train.loop import Loop, Result

@@ -22,8 +22,8 @@ from typing import NoReturn
 
 import psutil
 
+from meshwright.guards.failures import NO_PROGRESS, Failure, Hang, PeerLost, after_peer
 from meshwright.runtime import recorder
-from meshwright.train.failures import NO_PROGRESS, Failure, Hang, PeerLost, after_peer
 
 SETUP = "setup"
 _PATIENCE_SEC = 10  # How long a rank may take to stop by itself after another has failed.

@@ -18,10 +18,10 @@ from meshwright.config import Config
 from meshwright.config.paths import expanded
 from meshwright.config.slurm import slurm_seconds
 from meshwright.errors import InputError, RunError
+from meshwright.guards import failures
+from meshwright.guards.watchdog import SETUP, Watchdog, remove_boards
 from meshwright.runtime import recorder
 from meshwright.runtime.session import Runtime
-from meshwright.train import failures
-from meshwright.train.watchdog import SETUP, Watchdog, remove_boards
 
 logger = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 5

@@ -14,11 +14,11 @@ from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config import Config
 from meshwright.data.batches.datasets import Data
 from meshwright.errors import RunError
+from meshwright.guards.failures import Failure
+from meshwright.guards.guard import MAX_SKIPPED_STEPS, Guard
 from meshwright.launch.local import launch
+from meshwright.observe.callbacks import Callback
 from meshwright.runtime.session import start_runtime
-from meshwright.train.callbacks import Callback
-from meshwright.train.failures import Failure
-from meshwright.train.guards import MAX_SKIPPED_STEPS, Guard
 from meshwright.train.language import LanguageTask
 from meshwright.train.task import Task
 from meshwright.train.trainer import Trainer

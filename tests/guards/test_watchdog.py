@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from meshwright.errors import RunError
+from meshwright.guards import failures, watchdog
+from meshwright.guards.watchdog import Clock, Status, Watchdog
 from meshwright.launch.local import launch
 from meshwright.runtime import recorder
-from meshwright.train import failures, watchdog
-from meshwright.train.watchdog import Clock, Status, Watchdog
 
 WAITS = Status(0, "node", 8, "forward and backward", 30, 500, "its stack", True, True, float("inf"))
 IDLE = {"waiting": False, "on_device": False}

@@ -1,0 +1,1 @@
+"""What stops a run early, and says why: signals, hangs and failures."""
