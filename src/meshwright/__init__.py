@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from meshwright.runtime.mesh import Axis
     from meshwright.runtime.session import Runtime
     from meshwright.runtime.shards import Shard
-    from meshwright.train.language import LanguageTask
+    from meshwright.tasks.language import LanguageTask
+    from meshwright.tasks.task import Context, Loss, Task
     from meshwright.train.loop import Result
     from meshwright.train.own_loop import LoopRuntime, setup_distributed
-    from meshwright.train.task import Context, Loss, Task
     from meshwright.train.trainer import Trainer
     from meshwright.weights.mappers import (
         Cast,
@@ -58,10 +58,10 @@ _HOMES = {
     "runtime.session": "Runtime",
     "runtime.shards": "Shard",
     "observe.callbacks": "Callback",
-    "train.language": "LanguageTask",
+    "tasks.language": "LanguageTask",
     "train.loop": "Result",
     "train.own_loop": "LoopRuntime setup_distributed",
-    "train.task": "Context Loss Task",
+    "tasks.task": "Context Loss Task",
     "train.trainer": "Trainer",
     "weights.mappers": "Cast Chain Concatenate Mapper Rename SideBySide Split Stack Transpose Unstack",
 }

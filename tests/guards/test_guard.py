@@ -19,8 +19,8 @@ from meshwright.guards.guard import MAX_SKIPPED_STEPS, Guard
 from meshwright.launch.local import launch
 from meshwright.observe.callbacks import Callback
 from meshwright.runtime.session import start_runtime
-from meshwright.train.language import LanguageTask
-from meshwright.train.task import Task
+from meshwright.tasks.language import LanguageTask
+from meshwright.tasks.task import Task
 from meshwright.train.trainer import Trainer
 from tests.support import tiny_job
 

@@ -19,7 +19,7 @@ from meshwright.errors import InputError, RunError
 from meshwright.guards.failures import PeerLost
 from meshwright.guards.guard import Guard
 from meshwright.runtime.session import start_runtime
-from meshwright.train.language import LanguageTask
+from meshwright.tasks.language import LanguageTask
 from meshwright.train.trainer import Trainer
 from tests.chaos.runs import Launcher, newest_step, wait_until
 from tests.null_gpu import control

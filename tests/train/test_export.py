@@ -11,9 +11,9 @@ from meshwright.errors import InputError, RunError
 from meshwright.launch.local import launch
 from meshwright.models.provider import ModelProvider
 from meshwright.runtime.session import start_runtime
+from meshwright.tasks.language import LanguageTask
 from meshwright.train import export
 from meshwright.train.export import export_run
-from meshwright.train.language import LanguageTask
 from meshwright.train.trainer import Trainer
 from meshwright.weights import folder
 from meshwright.weights.mappers import Chain, Rename, Transpose

@@ -8,7 +8,7 @@ import transformers
 
 from meshwright.config import Config
 from meshwright.config.explain import validate
-from meshwright.train.task import Task
+from meshwright.tasks.task import Task
 from meshwright.train.trainer import Trainer
 
 SIZES = {"vocab_size": 260, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}

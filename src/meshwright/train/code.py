@@ -15,7 +15,7 @@ from meshwright.observe.callbacks import Callback
 from meshwright.observe.trackers import Tracker
 from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
 from meshwright.runtime.seeds import seed_host
-from meshwright.train.task import Task
+from meshwright.tasks.task import Task
 
 _CLASSES = {"task": Task, "callbacks": Callback, "trackers": Tracker}
 _FACTORIES = {

@@ -17,12 +17,11 @@ from meshwright.optim.norm import sum_of_squares
 from meshwright.optim.optimizers import Optimizers
 from meshwright.parallel.parameters import gradient_of
 from meshwright.runtime.session import Runtime
+from meshwright.tasks.task import Task
 from meshwright.train.assemble import build_model
-from meshwright.train.language import default_task
 from meshwright.train.passes import Passes
 from meshwright.train.reference import build_reference
-from meshwright.train.resolve import Resolved
-from meshwright.train.task import Task
+from meshwright.train.resolve import Resolved, default_task
 from meshwright.train.totals import DeviceTotals, Totals
 
 logger = logging.getLogger(__name__)

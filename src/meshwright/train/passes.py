@@ -19,9 +19,9 @@ from meshwright.parallel.pipeline import Pipeline
 from meshwright.runtime.seeds import seed_torch
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.transfer import upload
+from meshwright.tasks.task import Context, Loss, Task
 from meshwright.train.assemble import Model
 from meshwright.train.resolve import Resolved
-from meshwright.train.task import Context, Loss, Task
 from meshwright.train.weighing import weigh
 
 Mode = Literal["train", "evaluate", "predict"]

@@ -28,6 +28,8 @@ from meshwright.models.plain import ModuleProvider
 from meshwright.models.provider import ModelProvider
 from meshwright.models.spec.architecture import Unsupported, check_keys, known_keys
 from meshwright.models.spec.spellings import merge_config
+from meshwright.tasks.language import LanguageTask, LogitsTask
+from meshwright.tasks.task import Task
 from meshwright.train.code import Code, load_code
 from meshwright.train.identity import recorded_implementation
 from meshwright.weights.source import Source, open_source
@@ -89,6 +91,17 @@ def resolve(
     if source is not None and fetch:
         source.fetch()
     return Resolved(config, provider, tokenizer, code, datasets, *_length(config, datasets))
+
+
+def default_task(resolved: Resolved) -> Task:
+    if resolved.code.model is None or isinstance(resolved.provider, DecoderProvider):
+        return LanguageTask()
+    if resolved.datasets.corpus is not None and resolved.config.data.pack:
+        logger.warning(
+            "Your model gets only input_ids, so packed documents attend to each other. To keep them apart, "
+            "set data.pack=false, or give a task that passes position_ids."
+        )
+    return LogitsTask()
 
 
 def reopen(path: str | Path, checkpoint: Checkpoint | None = None) -> Resolved:

@@ -23,6 +23,7 @@ from meshwright.observe.services import named_trackers
 from meshwright.observe.trackers import Tracker, Trackers
 from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
 from meshwright.runtime.session import Runtime, start_runtime
+from meshwright.tasks.task import Task
 from meshwright.train.code import Code
 from meshwright.train.export import check_export, export_run
 from meshwright.train.identity import identity
@@ -32,7 +33,6 @@ from meshwright.train.reporting import Reporter, log_opening
 from meshwright.train.resolve import resolve
 from meshwright.train.saving import Saver, Start
 from meshwright.train.state import restore, saves_frozen, whole_weights
-from meshwright.train.task import Task
 
 logger = logging.getLogger(__name__)
 

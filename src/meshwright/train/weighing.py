@@ -5,7 +5,7 @@ from torch import Tensor
 
 from meshwright.errors import InputError
 from meshwright.runtime.transfer import upload
-from meshwright.train.task import Loss
+from meshwright.tasks.task import Loss
 
 
 def weigh(loss: Loss, real: int, size: int, saw_real: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """The built-in task: predict the next token."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,13 +8,10 @@ import torch.nn.functional as F
 
 from meshwright.data.read.rows import IGNORE
 from meshwright.errors import InputError
-from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.models.padding import require_padding_last
 from meshwright.runtime.transfer import upload
-from meshwright.train.resolve import Resolved
-from meshwright.train.task import Context, Loss, Task
+from meshwright.tasks.task import Context, Loss, Task
 
-logger = logging.getLogger(__name__)
 _KEYS = ("input_ids", "position_ids", "attention_mask", "targets")
 
 
@@ -75,14 +71,3 @@ class LogitsTask(LanguageTask):
             raise InputError("Without a task, the model must return logits [rows, positions, vocabulary].")
         losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
         return -losses.view_as(targets)
-
-
-def default_task(resolved: Resolved) -> Task:
-    if resolved.code.model is None or isinstance(resolved.provider, DecoderProvider):
-        return LanguageTask()
-    if resolved.datasets.corpus is not None and resolved.config.data.pack:
-        logger.warning(
-            "Your model gets only input_ids, so packed documents attend to each other. To keep them apart, "
-            "set data.pack=false, or give a task that passes position_ids."
-        )
-    return LogitsTask()
