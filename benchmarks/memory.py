@@ -9,6 +9,7 @@ import sys
 from meshwright.config import Config
 from meshwright.config.hardware import PRESETS
 from meshwright.config.load import override
+from meshwright.job.fill import fill_model
 from meshwright.launch.local import launch
 from meshwright.runtime.session import start_runtime
 from meshwright.tools.plan.memory import fullest_rank
@@ -16,7 +17,6 @@ from meshwright.tools.plan.search import choice_of
 from meshwright.tools.plan.trace import with_made_up_data
 from meshwright.tools.plan.tracking import Tracker, bytes_of, track_step
 from meshwright.tools.plan.workload import read_workload
-from meshwright.train.assemble import fill_model
 from meshwright.train.job import Job
 
 DENSE = {

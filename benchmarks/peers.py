@@ -18,8 +18,8 @@ import torch
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS, job_of, write_rows
 from meshwright.config import Config
+from meshwright.job.resolve import resolve
 from meshwright.kernels.choose import peak_flops
-from meshwright.train.resolve import resolve
 
 PRETRAINING = ["Trainer", "Trainer, compiled", "Trainer, 2 ranks", "FSDP2 loop, 2 ranks"]
 PEERS = {

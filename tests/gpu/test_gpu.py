@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from meshwright.job.fill import fill_model
+from meshwright.job.resolve import resolve
 from meshwright.kernels.attention import flash_attention
 from meshwright.kernels.choose import choose_kernels
 from meshwright.parallel.loss import cross_entropy_sum
 from meshwright.runtime.mesh import Axis
 from meshwright.runtime.session import start_runtime
-from meshwright.train.assemble import fill_model
 from meshwright.train.job import Job
-from meshwright.train.resolve import resolve
 from tests.reference import attention_case, plain_attention
 from tests.support import DENSE, SPARSE, assert_same_run, curve, tiny_job, train
 

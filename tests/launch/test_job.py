@@ -13,9 +13,9 @@ import pytest
 from meshwright.checkpoint import writing
 from meshwright.config import dump_config
 from meshwright.errors import InputError
+from meshwright.job.resolve import resolve
 from meshwright.launch.job import run_job
 from meshwright.observe.callbacks import Callback
-from meshwright.train.resolve import resolve
 from meshwright.train.trainer import Trainer
 from tests.chaos import faults
 from tests.chaos.runs import Launcher, assert_gone, assert_same_end, chaos_job, newest_step, wait_until

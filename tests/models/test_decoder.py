@@ -7,10 +7,11 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from meshwright import LanguageTask, Trainer
 from meshwright.errors import InputError
+from meshwright.job.build import build_model
+from meshwright.job.fill import fill_model
+from meshwright.job.resolve import resolve
 from meshwright.models.decoder.stream import Stream
 from meshwright.runtime.session import start_runtime
-from meshwright.train.assemble import build_model, fill_model
-from meshwright.train.resolve import resolve
 from tests.reference import plain_training, row_loss, saved_model
 from tests.support import DENSE, SPARSE, curve, stored_tensors, tiny_job, train, uneven_rows, write_rows
 

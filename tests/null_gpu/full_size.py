@@ -116,7 +116,7 @@ def _as_rank_zero_of(ranks):
     for patch in (
         mock.patch("meshwright.runtime.hosts.connect", lambda world, _: world),
         mock.patch("meshwright.runtime.seats.check_seats"),
-        mock.patch("meshwright.train.assemble._check_stages"),
+        mock.patch("meshwright.job.build._check_stages"),
         mock.patch.object(Runtime, "all_gather_objects", echo),
         mock.patch.object(Exchange, "agree", agree_on_even_routing),
         mock.patch.object(Pipeline, "_send", lambda _, tensors, rank: sent.append(tensors)),

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 import meshwright as mw
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.data.corpus import store
+from meshwright.job import identity
+from meshwright.job.resolve import reopen
 from meshwright.models.transformers.provider import TransformersProvider
-from meshwright.train import identity
-from meshwright.train.resolve import reopen
 from tests.released import jobs
 from tests.support import run_command
 from tests.train import toys

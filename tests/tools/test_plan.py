@@ -9,10 +9,10 @@ import torch
 
 from meshwright.config import load_config
 from meshwright.config.hardware import PRESETS
+from meshwright.job.build import whole_model
 from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.runtime.session import start_runtime
 from meshwright.tools import outline
-from meshwright.train.assemble import whole_model
 from tests.support import DENSE, SPARSE, run_command, tiny_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

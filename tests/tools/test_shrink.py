@@ -5,9 +5,9 @@ import pytest
 
 from meshwright.config import load_config
 from meshwright.errors import InputError
+from meshwright.job.resolve import resolve
 from meshwright.tools.outline import builtin_architecture
 from meshwright.tools.shrink import shrink
-from meshwright.train.resolve import resolve
 from tests.support import SPARSE, run_command, tiny_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -45,9 +45,9 @@ def evaluate(run_dir: RunDir, overrides: Overrides = None, nproc: Nproc = None) 
     from meshwright.cli.train import checked_for_ranks
     from meshwright.config import DistributedConfig
     from meshwright.config.load import override
+    from meshwright.job.resolve import stored_config
     from meshwright.launch.local import launch
     from meshwright.runtime.device import device_type
-    from meshwright.train.resolve import stored_config
 
     checkpoint = find_checkpoint(run_dir)
     config = stored_config(checkpoint).replace(train={"compile": False})

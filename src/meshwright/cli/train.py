@@ -25,8 +25,8 @@ def prepare(job: JobFile, overrides: Overrides = None) -> None:
     from meshwright.config import load_config
 
     config = load_config(job, overrides or ())
+    from meshwright.job.resolve import open_data, pin_source
     from meshwright.tools.prepare import report_corpus
-    from meshwright.train.resolve import open_data, pin_source
 
     _, tokenizer, corpus = open_data(*pin_source(config), progress=True)
     report_corpus(corpus, tokenizer)
@@ -61,7 +61,7 @@ def checked_for_ranks(config: Any, nproc: int) -> Any:
 
     if config.distributed.device in ("auto", "cpu"):
         start_forkserver()  # It imports torch while this process does.
-    from meshwright.train.resolve import resolve
+    from meshwright.job.resolve import resolve
 
     return resolve(config, nproc, progress=True).config
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config import Config
 from meshwright.errors import InputError
+from meshwright.job.build import build_model, without_masters
+from meshwright.job.fill import fill_model, read_weights
+from meshwright.job.resolve import reopen
 from meshwright.runtime.session import start_runtime
-from meshwright.train.assemble import build_model, fill_model, without_masters
-from meshwright.train.resolve import reopen
-from meshwright.train.state import read_weights
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ from meshwright.checkpoint.store import open_checkpoint, write_checkpoint
 from meshwright.config import Config, DistributedConfig
 from meshwright.data.batches.loader import Batch
 from meshwright.errors import InputError
+from meshwright.job.fill import fill_model
+from meshwright.job.resolve import resolve
 from meshwright.launch.local import launch
 from meshwright.parallel.parameters import gradient_of
 from meshwright.runtime.device import compute_dtype, device_count, device_type, is_accelerator
@@ -36,9 +38,7 @@ from meshwright.tools.verdict import (
     judge,
     judge_kernels,
 )
-from meshwright.train.assemble import fill_model
 from meshwright.train.job import Job
-from meshwright.train.resolve import resolve
 
 SEEDS_TO_TRY = 3
 

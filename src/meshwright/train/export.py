@@ -15,6 +15,8 @@ from meshwright.config import Config
 from meshwright.config.export import ExportDtype
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
+from meshwright.job.build import whole_model
+from meshwright.job.resolve import Resolved, reopen
 from meshwright.models.decoder.files import pretrained_tensors
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.decoder.provider import DecoderProvider
@@ -24,9 +26,7 @@ from meshwright.models.transformers.provider import TransformersProvider
 from meshwright.observe.console import logging_to
 from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard
-from meshwright.train.assemble import whole_model
 from meshwright.train.export_formats import adapter_format, model_files, needs_merge
-from meshwright.train.resolve import Resolved, reopen
 from meshwright.weights.files import index_of, plan_files, size_of
 from meshwright.weights.folder import Contents, check_destination, write_folder
 from meshwright.weights.index import INDEX

@@ -12,16 +12,16 @@ from meshwright.config.batches import plan_batches
 from meshwright.data.batches.loader import Batch, Loader, sequential_draws, training_draws
 from meshwright.data.batches.order import Order, Position
 from meshwright.errors import InputError
+from meshwright.job.build import build_model
+from meshwright.job.frozen import build_reference
+from meshwright.job.resolve import Resolved, default_task
 from meshwright.observe.metrics import MetricSet
 from meshwright.optim.norm import sum_of_squares
 from meshwright.optim.optimizers import Optimizers
 from meshwright.parallel.parameters import gradient_of
 from meshwright.runtime.session import Runtime
 from meshwright.tasks.task import Task
-from meshwright.train.assemble import build_model
 from meshwright.train.passes import Passes
-from meshwright.train.reference import build_reference
-from meshwright.train.resolve import Resolved, default_task
 from meshwright.train.totals import DeviceTotals, Totals
 
 logger = logging.getLogger(__name__)

@@ -10,13 +10,13 @@ from torch.distributed.tensor import Shard as Sharded
 from torch.optim import Optimizer
 
 from meshwright.checkpoint.store import Checkpoint, write_checkpoint
+from meshwright.checkpoint.tree import pack, unpack
 from meshwright.errors import InputError
 from meshwright.parallel.fsdp import reshard
 from meshwright.runtime.mesh import Axis
 from meshwright.runtime.private import local_tensor
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Copies, Shard
-from meshwright.train.packed import pack, unpack
 from meshwright.weights.load import saved_shapes
 from meshwright.weights.mappers import list_names
 

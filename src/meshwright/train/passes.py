@@ -13,6 +13,8 @@ from torch.profiler import record_function
 
 from meshwright.data.batches.loader import Batch, holds_tensors, map_batch, take_rows
 from meshwright.errors import InputError
+from meshwright.job.build import Model
+from meshwright.job.resolve import Resolved
 from meshwright.observe.metrics import MetricSet
 from meshwright.parallel.fsdp import prepare_backward, reshard
 from meshwright.parallel.pipeline import Pipeline
@@ -20,8 +22,6 @@ from meshwright.runtime.seeds import seed_torch
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.transfer import upload
 from meshwright.tasks.task import Context, Loss, Task
-from meshwright.train.assemble import Model
-from meshwright.train.resolve import Resolved
 from meshwright.train.weighing import weigh
 
 Mode = Literal["train", "evaluate", "predict"]

@@ -24,10 +24,10 @@ from meshwright.checkpoint.writing import write_checkpoint
 from meshwright.config import Config
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError, RunError
+from meshwright.job.identity import recorded_identity
 from meshwright.observe.events import Event, read_events, record_event
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
-from meshwright.train.identity import recorded_identity
 
 logger = logging.getLogger(__name__)
 LOCK_PATIENCE_SEC = 3  # A job that was just killed takes a moment to let go.

@@ -12,15 +12,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from meshwright.checkpoint.store import Checkpoint
-from meshwright.errors import InputError
-from meshwright.models.lora import is_adapter
+from meshwright.checkpoint.tree import pack, unpack
+from meshwright.job.build import Model
+from meshwright.job.fill import fill_rest, prefixed, read_weights
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
-from meshwright.train.assemble import Model, fill_model
-from meshwright.train.packed import pack, unpack
 from meshwright.train.saving import Start
-from meshwright.weights.mappers import list_names
 
 if TYPE_CHECKING:
     from meshwright.train.job import Job
@@ -34,7 +32,7 @@ def capture(job: Job, with_frozen: bool) -> tuple[list[Shard], dict[str, Any]]:
     kept = [s for s in model.weights.parameters if s.trainable or with_frozen]
     kept += [shard for shard in model.weights.buffers if shard.name not in model.weights.transient]
     with runtime.together():
-        shards = _prefixed("model", kept) + _prefixed("optimizer", job.optimizers.state())
+        shards = prefixed("model", kept) + prefixed("optimizer", job.optimizers.state())
 
     reports = job.passes.counts and runtime.mesh.dp.rank == 0
     mine = [map_tensors(lambda t: t.detach().cpu(), job.task.state_dict())] if reports else []
@@ -66,22 +64,6 @@ def restore(job: Job, start: Start | None) -> None:
     fill_rest(job.model, job.config.train.seed, job.runtime, have, start.checkpoint if start else None)
 
 
-def fill_rest(
-    model: Model, seed: int, runtime: Runtime, have: set[str], checkpoint: Checkpoint | None
-) -> None:
-    """Frozen weights that a checkpoint leaves out, and no source has, must be drawn from the same seed."""
-    drawn = fill_model(model, seed, runtime, have)
-    if checkpoint is not None and not checkpoint.state.get("has_frozen", True):
-        then = checkpoint.state["config"]["train"]["seed"]
-        lost = [name for name in drawn & model.shapes.keys() if not is_adapter(name)]
-        with runtime.together():
-            if lost and seed != then:
-                raise InputError(
-                    f"train.seed={seed} would draw other values for {list_names(lost, 3)}, which "
-                    f"{checkpoint.folder} was trained with and does not hold; use {then}."
-                )
-
-
 def whole_weights(model: Model, runtime: Runtime) -> dict[str, torch.Tensor]:
     """The unsplit model's `state_dict`, on the host of every rank. A collective call."""
     mine = [s for s in model.shards if s.name not in model.weights.transient]
@@ -109,25 +91,6 @@ def saves_frozen(job: Job, start: Start | None) -> bool:
     return inherited or (not (job.config.lora and is_known) if wanted is None else wanted)
 
 
-def read_weights(model: Model, checkpoint: Checkpoint, exact: bool) -> set[str]:
-    """Returns the names that were read. Unless `exact`, the model may have adapters that are new."""
-    stored = {key.removeprefix("model/") for key in checkpoint.tensors if key.startswith("model/")}
-    has_frozen = checkpoint.state.get("has_frozen", True)
-    needed = model.shapes.keys() if has_frozen else model.trained if exact else set()
-    missing = [name for name in needed - stored if exact or not is_adapter(name)]
-    extra = stored - model.shapes.keys() - model.weights.buffer_names
-    if missing or extra:
-        parts = [f"lacks {list_names(missing)}"] * bool(missing) + [f"also has {list_names(extra)}"] * bool(
-            extra
-        )
-        raise InputError(f"{checkpoint.folder} does not fit the model: it {' and '.join(parts)}.")
-    base, ours = checkpoint.state.get("base"), model.provider.identity().get("model.source")
-    if not has_frozen and base != ours:
-        raise InputError(f"{checkpoint.folder} holds only what was trained on top of {base}, not of {ours}.")
-    checkpoint.read_into(_prefixed("model", [shard for shard in model.shards if shard.name in stored]))
-    return stored
-
-
 def _read_optimizer(job: Job, checkpoint: Checkpoint) -> None:
     prefix, rule = "optimizer/", job.config.optimizer.model_dump(include={"name", "muon_except"})
     then = checkpoint.state.get("config", {}).get("optimizer", rule)
@@ -150,7 +113,3 @@ def _read_progress(job: Job, checkpoint: Checkpoint) -> None:
     job.task.load_state_dict(map_tensors(lambda tensor: tensor.to(job.runtime.device), unpacked["task"]))
     if job.runtime.is_main_process and unpacked["metrics"].shape == job.metrics.buffer.shape:
         job.metrics.buffer.copy_(unpacked["metrics"])
-
-
-def _prefixed(prefix: str, shards: list[Shard]) -> list[Shard]:
-    return [replace(shard, name=f"{prefix}/{shard.name}") for shard in shards]

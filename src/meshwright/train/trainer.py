@@ -15,6 +15,9 @@ from meshwright.config.load import ConfigLike, as_config
 from meshwright.data.batches.datasets import Data, from_user
 from meshwright.errors import InputError
 from meshwright.guards.guard import Guard
+from meshwright.job.code import Code
+from meshwright.job.identity import identity
+from meshwright.job.resolve import resolve
 from meshwright.models.provider import ModelProvider
 from meshwright.observe.callbacks import Callback
 from meshwright.observe.console import logging_to
@@ -24,13 +27,10 @@ from meshwright.observe.trackers import Tracker, Trackers
 from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
 from meshwright.runtime.session import Runtime, start_runtime
 from meshwright.tasks.task import Task
-from meshwright.train.code import Code
 from meshwright.train.export import check_export, export_run
-from meshwright.train.identity import identity
 from meshwright.train.job import Job
 from meshwright.train.loop import Loop, Result
 from meshwright.train.reporting import Reporter, log_opening
-from meshwright.train.resolve import resolve
 from meshwright.train.saving import Saver, Start
 from meshwright.train.state import restore, saves_frozen, whole_weights
 
@@ -99,7 +99,7 @@ class Trainer:
                 chosen = self._choose_trackers()
             job = Job(self._resolved, runtime)
             log_opening(job)
-            start = saver.start(identity(job))
+            start = saver.start(identity(self._resolved, runtime.dtype, job.reference_origin))
             restore(job, start)
             if start is not None:
                 logger.info(

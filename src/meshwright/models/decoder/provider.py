@@ -27,7 +27,7 @@ from meshwright.runtime.transfer import upload
 from meshwright.weights.mappers import Mapper
 from meshwright.weights.source import Source
 
-# The fields of `Architecture` that checkpoints record. A new one needs a default in train/identity.py.
+# The fields of `Architecture` that checkpoints record. A new one needs a default in job/identity.py.
 IDENTITY_FIELDS = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads"),
     *("head_dim", "norm_eps", "init_std", "tied", "pad_id", "rope", "windows"),

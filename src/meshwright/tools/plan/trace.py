@@ -16,6 +16,9 @@ from meshwright.config import Config
 from meshwright.config.hardware import Hardware
 from meshwright.data.batches.datasets import Data
 from meshwright.errors import InputError
+from meshwright.job import build
+from meshwright.job.code import Code
+from meshwright.job.resolve import Resolved, resolve
 from meshwright.kernels.attention import cpu_attention
 from meshwright.kernels.choose import Kernels
 from meshwright.models.decoder import provider as decoder
@@ -32,10 +35,7 @@ from meshwright.tools.plan.show import record_of
 from meshwright.tools.plan.speed import step_time
 from meshwright.tools.plan.tracking import Tracker, track_step
 from meshwright.tools.plan.workload import read_workload
-from meshwright.train import assemble
-from meshwright.train.code import Code
 from meshwright.train.job import Job
-from meshwright.train.resolve import Resolved, resolve
 
 aten = torch.ops.aten
 _LARGEST_REAL = 1 << 22  # Elements of an integer tensor that gets real storage.
@@ -126,7 +126,7 @@ def _alone_among(config: Config, rank: int, gpus: int) -> Iterator[Runtime]:
             private.init_fake_process_group(rank, gpus)
             stack.callback(dist.destroy_process_group)
         stack.enter_context(mock.patch.object(Runtime, "all_gather_objects", echo))
-        stack.enter_context(mock.patch.object(assemble, "_check_stages"))
+        stack.enter_context(mock.patch.object(build, "_check_stages"))
         yield stack.enter_context(start_runtime(config))
 
 
@@ -138,7 +138,7 @@ def _probe(
     mine, carried = set(stages), tuple[Tensor, ...]()
     for index in range(min(max(mine) + 1, count - 1)):
         if index not in mine:
-            stages[index] = assemble._build_stage(Stage(index, count), job.resolved, job.runtime, False)
+            stages[index] = build._build_stage(Stage(index, count), job.resolved, job.runtime, False)
         with torch.no_grad():
             carried = tuple(private.tensors_in(run(index, 0, carried)))
         shapes[index + 1] = [(tensor.shape, tensor.dtype) for tensor in carried]

@@ -23,6 +23,7 @@ from meshwright.data.corpus.corpus import Corpus, open_corpus
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.data.tokenizers.load import load_tokenizer
 from meshwright.errors import InputError
+from meshwright.job.code import Code, load_code
 from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.models.plain import ModuleProvider
 from meshwright.models.provider import ModelProvider
@@ -30,8 +31,6 @@ from meshwright.models.spec.architecture import Unsupported, check_keys, known_k
 from meshwright.models.spec.spellings import merge_config
 from meshwright.tasks.language import LanguageTask, LogitsTask
 from meshwright.tasks.task import Task
-from meshwright.train.code import Code, load_code
-from meshwright.train.identity import recorded_implementation
 from meshwright.weights.source import Source, open_source
 
 logger = logging.getLogger(__name__)
@@ -102,6 +101,16 @@ def default_task(resolved: Resolved) -> Task:
             "set data.pack=false, or give a task that passes position_ids."
         )
     return LogitsTask()
+
+
+def recorded_implementation(recorded: dict[str, Any], state: dict[str, Any]) -> str | None:
+    """The `model.implementation` that trained a checkpoint, or None if the model was the user's own."""
+    if state.get("own_model", True):
+        return None
+    # In the first release, only the names of the provider's keys told the two apart.
+    return recorded.get(
+        "model.implementation", "builtin" if "model model_type" in recorded else "transformers"
+    )
 
 
 def reopen(path: str | Path, checkpoint: Checkpoint | None = None) -> Resolved:

@@ -4,19 +4,15 @@ Checkpoints store it, so its keys are a stored format. They are written out here
 `identity`, and are never renamed. To add a key, write it out, and give it an entry in `LATER_KEYS`.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from meshwright.checkpoint.store import Checkpoint
 from meshwright.config import Config
+from meshwright.job.resolve import Resolved, recorded_implementation
 from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.runtime.device import compute_dtype
-
-if TYPE_CHECKING:
-    from meshwright.train.job import Job
 
 Identity = dict[str, Any]
 
@@ -46,9 +42,9 @@ _DTYPE, _IMPLEMENTATION = "distributed.param_dtype", "model.implementation"
 _UNORDERED = ("model.freeze", "optimizer.muon_except", "lora.targets", "lora.also_train")
 
 
-def identity(job: Job) -> Identity:
+def identity(resolved: Resolved, dtype: torch.dtype, reference_origin: str | None) -> Identity:
     """The identity of a job, with every default replaced by the value that it stands for."""
-    resolved, sections = job.resolved, job.config.model_dump(mode="json")
+    sections = resolved.config.model_dump(mode="json")
     values = {
         f"{name}.{key}": sections[name][key] for name in SETTINGS if sections[name] for key in SETTINGS[name]
     }
@@ -56,12 +52,12 @@ def identity(job: Job) -> Identity:
         {key: group[key] for key in GROUP_SETTINGS} for group in values["optimizer.groups"]
     ]
     values["train.steps"] = resolved.total_steps
-    values["schedule.warmup_steps"] = job.config.schedule.warmup(resolved.total_steps)
-    values[_DTYPE] = _name(job.runtime.dtype)
+    values["schedule.warmup_steps"] = resolved.config.schedule.warmup(resolved.total_steps)
+    values[_DTYPE] = _name(dtype)
     if resolved.code.model is None:
         is_builtin = isinstance(resolved.provider, DecoderProvider)
         values[_IMPLEMENTATION] = "builtin" if is_builtin else "transformers"
-    values["checkpoint.branch_from, the reference model"] = job.reference_origin
+    values["checkpoint.branch_from, the reference model"] = reference_origin
     return _canonical(values | resolved.datasets.identity | resolved.provider.identity())
 
 
@@ -82,14 +78,6 @@ def recorded_identity(
         if config.distributed.param_dtype in ("auto", likely):
             values[_DTYPE] = current[_DTYPE]
     return _canonical(values)
-
-
-def recorded_implementation(recorded: Identity, state: dict[str, Any]) -> str | None:
-    """The `model.implementation` that trained a checkpoint, or None if the model was the user's own."""
-    if state.get("own_model", True):
-        return None
-    # In the first release, only the names of the provider's keys told the two apart.
-    return recorded.get(_IMPLEMENTATION, "builtin" if "model model_type" in recorded else "transformers")
 
 
 def _canonical(values: Identity) -> Identity:

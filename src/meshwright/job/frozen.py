@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from meshwright.checkpoint.store import find_checkpoint
+from meshwright.job.build import Model, build_model, without_masters
+from meshwright.job.fill import fill_rest, read_weights
+from meshwright.job.resolve import Resolved
 from meshwright.runtime.session import Runtime
-from meshwright.train.assemble import Model, build_model, without_masters
-from meshwright.train.resolve import Resolved
-from meshwright.train.state import fill_rest, read_weights
 
 
 def build_reference(resolved: Resolved, runtime: Runtime) -> tuple[Model, str | None]:

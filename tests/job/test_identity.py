@@ -8,10 +8,10 @@ from meshwright.config import Config
 from meshwright.config.job import ParameterGroup
 from meshwright.config.lora import LoraConfig
 from meshwright.errors import InputError
+from meshwright.job.identity import GROUP_SETTINGS, LATER_KEYS, SETTINGS
+from meshwright.job.resolve import resolve
 from meshwright.models.decoder.provider import IDENTITY_FIELDS, DecoderProvider
 from meshwright.models.spec.architecture import Architecture
-from meshwright.train.identity import GROUP_SETTINGS, LATER_KEYS, SETTINGS
-from meshwright.train.resolve import resolve
 from tests.support import DENSE, tiny_job, train
 
 # These keys reach the identity through what they resolve to: the model, the data's digest or the length.

@@ -1,6 +1,5 @@
-"""Building this rank's part of the model, in the one order that works, and filling it."""
+"""Building this rank's part of the model, in the one order that works."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +10,7 @@ from meshwright.config import Config
 from meshwright.config.job import OptimizerConfig
 from meshwright.config.patterns import check_matched, matches
 from meshwright.errors import InputError
+from meshwright.job.resolve import Resolved
 from meshwright.kernels.compiling import compiles
 from meshwright.models import lora
 from meshwright.models.provider import ModelProvider, Stage
@@ -20,7 +20,6 @@ from meshwright.parallel.parameters import Weights
 from meshwright.parallel.precision import keep_statistics_exact
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
-from meshwright.train.resolve import Resolved
 from meshwright.weights.mappers import list_names
 
 
@@ -142,54 +141,4 @@ def _check_stages(shapes: dict[str, tuple[int, ...]], weights: Weights, runtime:
         raise InputError(
             f"The split model differs from the whole one in {list_names(odd)}. Stages must keep the whole "
             "model's names, a tied weight under its first one, and be cut only by the split helpers."
-        )
-
-
-def fill_model(
-    model: Model, seed: int, runtime: Runtime, have: Collection[str] = (), live_adapters: bool = False
-) -> set[str]:
-    """Load or draw every tensor but those that we `have`. Returns the names that this rank drew.
-
-    With `live_adapters` no adapter starts at zero.
-    """
-    missing = [shard for shard in model.shards if shard.name not in have]
-    with runtime.together():
-        for shard in missing:
-            _raw(shard).fill_(_unset(shard))
-        wanted = [shard for shard in missing if not lora.is_adapter(shard.name)]
-        loaded = model.provider.load(wanted, runtime) if wanted else ()
-        for shard in missing:
-            if lora.is_adapter(shard.name):
-                lora.initialize_adapter(shard, seed, live_adapters)
-            elif shard.name not in loaded:
-                model.provider.initialize(shard, seed)
-        _check_filled(missing, model.provider)
-    model.weights.publish()
-    return {shard.name for shard in missing if shard.name not in loaded}
-
-
-def _unset(shard: Shard) -> float:
-    """A value that no initialisation gives."""
-    if shard.local.is_floating_point() or shard.local.is_complex():
-        return torch.nan
-    return torch.iinfo(_raw(shard).dtype).max - 2
-
-
-def _raw(shard: Shard) -> torch.Tensor:
-    """Booleans as bytes, which have room for a third value."""
-    return shard.local.view(torch.uint8) if shard.local.dtype == torch.bool else shard.local
-
-
-def _check_filled(shards: Sequence[Shard], provider: ModelProvider) -> None:
-    def is_unset(shard: Shard) -> bool:
-        if not shard.local.numel():
-            return False
-        if shard.local.is_floating_point() or shard.local.is_complex():
-            return bool(shard.local.isnan().any())
-        return bool((_raw(shard) == _unset(shard)).all())
-
-    if unset := [shard.name for shard in shards if is_unset(shard)]:
-        raise InputError(
-            f"{provider.describe()} left {list_names(unset)} uninitialised or NaN after the meta device; "
-            "load or initialize must fill every parameter and buffer."
         )

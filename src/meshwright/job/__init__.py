@@ -1,0 +1,1 @@
+"""From a config to a model that is built, split and filled."""

@@ -1,0 +1,105 @@
+"""Giving a built model its values: from a checkpoint, from its source, or drawn from the seed."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import torch
+
+from meshwright.checkpoint.store import Checkpoint
+from meshwright.errors import InputError
+from meshwright.job.build import Model
+from meshwright.models import lora
+from meshwright.models.lora import is_adapter
+from meshwright.models.provider import ModelProvider
+from meshwright.runtime.session import Runtime
+from meshwright.runtime.shards import Shard
+from meshwright.weights.mappers import list_names
+
+
+def fill_model(
+    model: Model, seed: int, runtime: Runtime, have: Collection[str] = (), live_adapters: bool = False
+) -> set[str]:
+    """Load or draw every tensor but those that we `have`. Returns the names that this rank drew.
+
+    With `live_adapters` no adapter starts at zero.
+    """
+    missing = [shard for shard in model.shards if shard.name not in have]
+    with runtime.together():
+        for shard in missing:
+            _raw(shard).fill_(_unset(shard))
+        wanted = [shard for shard in missing if not lora.is_adapter(shard.name)]
+        loaded = model.provider.load(wanted, runtime) if wanted else ()
+        for shard in missing:
+            if lora.is_adapter(shard.name):
+                lora.initialize_adapter(shard, seed, live_adapters)
+            elif shard.name not in loaded:
+                model.provider.initialize(shard, seed)
+        _check_filled(missing, model.provider)
+    model.weights.publish()
+    return {shard.name for shard in missing if shard.name not in loaded}
+
+
+def _unset(shard: Shard) -> float:
+    """A value that no initialisation gives."""
+    if shard.local.is_floating_point() or shard.local.is_complex():
+        return torch.nan
+    return torch.iinfo(_raw(shard).dtype).max - 2
+
+
+def _raw(shard: Shard) -> torch.Tensor:
+    """Booleans as bytes, which have room for a third value."""
+    return shard.local.view(torch.uint8) if shard.local.dtype == torch.bool else shard.local
+
+
+def _check_filled(shards: Sequence[Shard], provider: ModelProvider) -> None:
+    def is_unset(shard: Shard) -> bool:
+        if not shard.local.numel():
+            return False
+        if shard.local.is_floating_point() or shard.local.is_complex():
+            return bool(shard.local.isnan().any())
+        return bool((_raw(shard) == _unset(shard)).all())
+
+    if unset := [shard.name for shard in shards if is_unset(shard)]:
+        raise InputError(
+            f"{provider.describe()} left {list_names(unset)} uninitialised or NaN after the meta device; "
+            "load or initialize must fill every parameter and buffer."
+        )
+
+
+def fill_rest(
+    model: Model, seed: int, runtime: Runtime, have: set[str], checkpoint: Checkpoint | None
+) -> None:
+    """Frozen weights that a checkpoint leaves out, and no source has, must be drawn from the same seed."""
+    drawn = fill_model(model, seed, runtime, have)
+    if checkpoint is not None and not checkpoint.state.get("has_frozen", True):
+        then = checkpoint.state["config"]["train"]["seed"]
+        lost = [name for name in drawn & model.shapes.keys() if not is_adapter(name)]
+        with runtime.together():
+            if lost and seed != then:
+                raise InputError(
+                    f"train.seed={seed} would draw other values for {list_names(lost, 3)}, which "
+                    f"{checkpoint.folder} was trained with and does not hold; use {then}."
+                )
+
+
+def read_weights(model: Model, checkpoint: Checkpoint, exact: bool) -> set[str]:
+    """Returns the names that were read. Unless `exact`, the model may have adapters that are new."""
+    stored = {key.removeprefix("model/") for key in checkpoint.tensors if key.startswith("model/")}
+    has_frozen = checkpoint.state.get("has_frozen", True)
+    needed = model.shapes.keys() if has_frozen else model.trained if exact else set()
+    missing = [name for name in needed - stored if exact or not is_adapter(name)]
+    extra = stored - model.shapes.keys() - model.weights.buffer_names
+    if missing or extra:
+        parts = [f"lacks {list_names(missing)}"] * bool(missing) + [f"also has {list_names(extra)}"] * bool(
+            extra
+        )
+        raise InputError(f"{checkpoint.folder} does not fit the model: it {' and '.join(parts)}.")
+    base, ours = checkpoint.state.get("base"), model.provider.identity().get("model.source")
+    if not has_frozen and base != ours:
+        raise InputError(f"{checkpoint.folder} holds only what was trained on top of {base}, not of {ours}.")
+    checkpoint.read_into(prefixed("model", [shard for shard in model.shards if shard.name in stored]))
+    return stored
+
+
+def prefixed(prefix: str, shards: list[Shard]) -> list[Shard]:
+    return [replace(shard, name=f"{prefix}/{shard.name}") for shard in shards]
