@@ -12,12 +12,12 @@ from meshwright.config.load import override
 from meshwright.job.fill import fill_model
 from meshwright.launch.local import launch
 from meshwright.runtime.session import start_runtime
+from meshwright.step.engine import Engine
 from meshwright.tools.plan.memory import fullest_rank
 from meshwright.tools.plan.search import choice_of
 from meshwright.tools.plan.trace import with_made_up_data
 from meshwright.tools.plan.tracking import Tracker, bytes_of, track_step
 from meshwright.tools.plan.workload import read_workload
-from meshwright.train.job import Job
 
 DENSE = {
     "vocab_size": 4096,
@@ -92,7 +92,7 @@ def job_of(model, ranks, changes):
 def measure(config):
     """On each rank: the peak by kind, the bytes of its experts, and of what one forward saves."""
     with start_runtime(config) as runtime, Tracker() as tracker:
-        job = Job(with_made_up_data(config, runtime.world_size), runtime)
+        job = Engine(with_made_up_data(config, runtime.world_size), runtime)
         fill_model(job.model, 0, runtime)
         batch = next(job.batches(1))
         memory = track_step(job, batch, tracker)

@@ -12,7 +12,7 @@ from meshwright.kernels.choose import choose_kernels
 from meshwright.parallel.loss import cross_entropy_sum
 from meshwright.runtime.mesh import Axis
 from meshwright.runtime.session import start_runtime
-from meshwright.train.job import Job
+from meshwright.step.engine import Engine
 from tests.reference import attention_case, plain_attention
 from tests.support import DENSE, SPARSE, assert_same_run, curve, tiny_job, train
 
@@ -60,7 +60,7 @@ def test_the_host_never_waits_before_the_update_is_queued(arch):
         pytest.skip("This GPU loops over the experts, and reads their sizes.")
     config = tiny_job(arch=ARCHS[arch], distributed=CUDA, train={"compile": False})
     with start_runtime(config) as runtime:
-        job = Job(resolve(config, 1), runtime)
+        job = Engine(resolve(config, 1), runtime)
         fill_model(job.model, 0, runtime)
         torch.cuda.set_sync_debug_mode("error")
         try:

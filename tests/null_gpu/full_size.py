@@ -19,8 +19,8 @@ from meshwright.config import load_config
 from meshwright.parallel.expert import Exchange
 from meshwright.parallel.pipeline import Pipeline
 from meshwright.runtime.session import Runtime, start_runtime
+from meshwright.step.engine import Engine
 from meshwright.tools.plan.trace import with_made_up_data
-from meshwright.train.job import Job
 from tests.null_gpu import control, traces
 
 LEAST_FLOPS = 1e9
@@ -44,7 +44,7 @@ def _measure(config, ranks, trace):
     """The first step compiles and makes the communicators. The second is measured."""
     resolved = with_made_up_data(config.replace(distributed={"device": "cuda"}), ranks)
     with _as_rank_zero_of(ranks):
-        job = Job(resolved, start_runtime(resolved.config))
+        job = Engine(resolved, start_runtime(resolved.config))
         job.optimizers.allocate()
         batch = next(job.batches(1))
         for _ in range(2):
@@ -88,14 +88,14 @@ def _sanitize(plant):
     from torch.cuda import _sanitizer  # Importing it already turns on hooks into every CUDA call.
 
     _sanitizer.enable_cuda_sanitizer()
-    update = Job.update
+    update = Engine.update
 
     def update_without_waiting_for_the_gradients(job, totals):
         with torch.cuda.stream(torch.cuda.Stream()):
             update(job, totals)
 
     if plant:
-        Job.update = update_without_waiting_for_the_gradients
+        Engine.update = update_without_waiting_for_the_gradients
 
 
 def _as_rank_zero_of(ranks):

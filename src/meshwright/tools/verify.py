@@ -29,6 +29,7 @@ from meshwright.runtime.device import compute_dtype, device_count, device_type, 
 from meshwright.runtime.private import tensors_in
 from meshwright.runtime.session import Runtime, start_runtime
 from meshwright.runtime.shards import Shard
+from meshwright.step.engine import Engine
 from meshwright.tools.verdict import (
     Arithmetic,
     Difference,
@@ -38,7 +39,6 @@ from meshwright.tools.verdict import (
     judge,
     judge_kernels,
 )
-from meshwright.train.job import Job
 
 SEEDS_TO_TRY = 3
 
@@ -131,7 +131,7 @@ def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> T
         resolved = resolve(config, runtime.world_size)
         if without_dropout := getattr(resolved.provider, "without_dropout", None):
             resolved = replace(resolved, provider=without_dropout())
-        job, trace = Job(resolved, runtime), Trace()
+        job, trace = Engine(resolved, runtime), Trace()
         for module in (module for stage in job.model.stages.values() for module in stage.modules()):
             _turn_off_dropout(module)
         fill_model(job.model, config.train.seed, runtime, live_adapters=True)
@@ -191,7 +191,7 @@ def _differences(
     }
 
 
-def _digests(job: Job, batch: Batch) -> set[tuple[int, str]]:
+def _digests(job: Engine, batch: Batch) -> set[tuple[int, str]]:
     """Each place in the global batch, with a digest of the sample that any rank has there.
 
     A user's collate may pad to the longest sample of a rank, so there the sample's index stands for it.

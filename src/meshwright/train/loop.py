@@ -13,11 +13,11 @@ from meshwright.data.batches.loader import Batch
 from meshwright.errors import RunError
 from meshwright.guards.guard import Guard
 from meshwright.observe.profiler import Profiler
+from meshwright.step.engine import Engine
+from meshwright.step.state import capture
 from meshwright.train.garbage import collect_garbage, collector_paused
-from meshwright.train.job import Job
 from meshwright.train.reporting import Reporter
 from meshwright.train.saving import Saver
-from meshwright.train.state import capture
 
 logger = logging.getLogger(__name__)
 Status = Literal["finished", "stopped", "preempted"]
@@ -34,7 +34,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Loop:
-    job: Job
+    job: Engine
     saver: Saver
     guard: Guard
     reporter: Reporter

@@ -19,12 +19,12 @@ from meshwright.observe.events import Event, record_event
 from meshwright.observe.history import History
 from meshwright.observe.trackers import Trackers
 from meshwright.runtime.device import peak_memory
-from meshwright.train.job import Job, merged
+from meshwright.step.engine import Engine, merged
 
 logger = logging.getLogger(__name__)
 
 
-def log_opening(job: Job) -> None:
+def log_opening(job: Engine) -> None:
     runtime, model, config = job.runtime, job.model, job.config
     hosts = Counter(runtime.all_gather_objects(socket.gethostname()))
     places = ", ".join(f"{host} ({ranks})" for host, ranks in list(hosts.items())[:8]) + ", ..." * (
@@ -92,7 +92,7 @@ def _warn_of_idle_settings(config: Config, total_steps: int) -> None:
 class Reporter:
     """Times a step's phases and writes its line. Only the main rank writes, but every rank may call."""
 
-    def __init__(self, job: Job, last_step: int, trackers: Trackers) -> None:
+    def __init__(self, job: Engine, last_step: int, trackers: Trackers) -> None:
         self.trackers = trackers
         self._job, self._last_step, self._dir = job, last_step, Path(job.config.run.dir)
         self._history: History | None = None

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
@@ -28,22 +27,12 @@ from meshwright.job.identity import recorded_identity
 from meshwright.observe.events import Event, read_events, record_event
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
+from meshwright.step.state import Start
 
 logger = logging.getLogger(__name__)
 LOCK_PATIENCE_SEC = 3  # A job that was just killed takes a moment to let go.
 _BEST = "best"
 _BRANCH = "checkpoint.branch_from"
-
-
-@dataclass(frozen=True)
-class Start:
-    """The checkpoint that a run starts from."""
-
-    checkpoint: Checkpoint
-    resumed: bool
-    """False for a branch from another run, which begins at step 0."""
-    optimizer: bool
-    """Whether to load the optimizer's state."""
 
 
 class Saver:

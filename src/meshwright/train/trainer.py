@@ -26,13 +26,13 @@ from meshwright.observe.services import named_trackers
 from meshwright.observe.trackers import Tracker, Trackers
 from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
 from meshwright.runtime.session import Runtime, start_runtime
+from meshwright.step.engine import Engine
+from meshwright.step.state import Start, restore, saves_frozen, whole_weights
 from meshwright.tasks.task import Task
 from meshwright.train.export import check_export, export_run
-from meshwright.train.job import Job
 from meshwright.train.loop import Loop, Result
 from meshwright.train.reporting import Reporter, log_opening
-from meshwright.train.saving import Saver, Start
-from meshwright.train.state import restore, saves_frozen, whole_weights
+from meshwright.train.saving import Saver
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Trainer:
             raise InputError("The runtime was started with another [distributed] section than the job's.")
         self._owns_runtime = runtime is None
         self.runtime = runtime or start_runtime(config)
-        self._job: Job | None = None
+        self._job: Engine | None = None
         self._stop_requested = False
         try:
             with logging_to(None, self.runtime.rank), self.runtime.together():
@@ -97,7 +97,7 @@ class Trainer:
             with runtime.together():
                 check_export(config, self._resolved.provider)
                 chosen = self._choose_trackers()
-            job = Job(self._resolved, runtime)
+            job = Engine(self._resolved, runtime)
             log_opening(job)
             start = saver.start(identity(self._resolved, runtime.dtype, job.reference_origin))
             restore(job, start)
@@ -160,7 +160,7 @@ class Trainer:
             )
         return [*named_trackers(self.config), *own]
 
-    def _ready(self) -> Job:
+    def _ready(self) -> Engine:
         """Before `fit`, the weights are those of the run's newest checkpoint, or else the initial ones."""
         if self._job is None:
             if self.runtime.all_gather_objects(bool(list_checkpoints(Path(self.config.run.dir))))[0]:
@@ -174,7 +174,7 @@ class Trainer:
 
     def _build(self, start: Start | None) -> None:
         self._job = None
-        job = Job(self._resolved, self.runtime)
+        job = Engine(self._resolved, self.runtime)
         restore(job, start)
         self._job = job
 

@@ -28,6 +28,7 @@ from meshwright.models.spec.layout import check_layout
 from meshwright.parallel.pipeline import Pipeline, Shapes
 from meshwright.runtime import private
 from meshwright.runtime.session import Runtime, start_runtime
+from meshwright.step.engine import Engine
 from meshwright.tools.outline import without_source
 from meshwright.tools.plan.memory import Memory, fullest_rank
 from meshwright.tools.plan.search import Row, choice_of
@@ -35,7 +36,6 @@ from meshwright.tools.plan.show import record_of
 from meshwright.tools.plan.speed import step_time
 from meshwright.tools.plan.tracking import Tracker, track_step
 from meshwright.tools.plan.workload import read_workload
-from meshwright.train.job import Job
 
 aten = torch.ops.aten
 _LARGEST_REAL = 1 << 22  # Elements of an integer tensor that gets real storage.
@@ -78,7 +78,7 @@ def trace_memory(config: Config, gpus: int, hardware: Hardware, pipeline_rank: i
                 mock.patch.object(decoder, "choose_kernels", lambda *_: Kernels(attention=cpu_attention))
             )
         tracker = stack.enter_context(_Faker())
-        job = Job(resolved, runtime)
+        job = Engine(resolved, runtime)
         stack.enter_context(
             mock.patch.object(Pipeline, "forward", lambda _, run, __: _probe(job, run, tracker, shapes))
         )
@@ -131,7 +131,7 @@ def _alone_among(config: Config, rank: int, gpus: int) -> Iterator[Runtime]:
 
 
 def _probe(
-    job: Job, run: Callable[..., Any], tracker: Tracker, shapes: dict[int, Shapes]
+    job: Engine, run: Callable[..., Any], tracker: Tracker, shapes: dict[int, Shapes]
 ) -> dict[int, Shapes]:
     """Fill in the shapes between stages. No peer sends any, so earlier stages are built here in turn."""
     stages, count = job.model.stages, job.runtime.layout.stage_count

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 
 from meshwright.data.batches.loader import Batch
 from meshwright.runtime import private
+from meshwright.step.engine import Engine
 from meshwright.tools.plan.memory import Memory
-from meshwright.train.job import Job
 
 
 class Tracker(private.TorchDispatchMode):
@@ -73,7 +73,7 @@ class Tracker(private.TorchDispatchMode):
         self.peak = max(self.peak, self._live)
 
 
-def track_step(job: Job, batch: Batch, tracker: Tracker) -> Memory:
+def track_step(job: Engine, batch: Batch, tracker: Tracker) -> Memory:
     """The peak of one step. What is not a rank's own weights, gradients or state counts as activations."""
     weights = job.model.weights
     weights.collect_gradients()  # Zeros: an update with them makes the state that every later step has.

@@ -3,11 +3,9 @@
 Tensors are `model/<name>`, `optimizer/<name>/<key>` and `task/<number>`; all else is JSON.
 """
 
-from __future__ import annotations
-
 import logging
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -18,15 +16,23 @@ from meshwright.job.fill import fill_rest, prefixed, read_weights
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
-from meshwright.train.saving import Start
-
-if TYPE_CHECKING:
-    from meshwright.train.job import Job
+from meshwright.step.engine import Engine
 
 logger = logging.getLogger(__name__)
 
 
-def capture(job: Job, with_frozen: bool) -> tuple[list[Shard], dict[str, Any]]:
+@dataclass(frozen=True)
+class Start:
+    """The checkpoint that a run starts from."""
+
+    checkpoint: Checkpoint
+    resumed: bool
+    """False for a branch from another run, which begins at step 0."""
+    optimizer: bool
+    """Whether to load the optimizer's state."""
+
+
+def capture(job: Engine, with_frozen: bool) -> tuple[list[Shard], dict[str, Any]]:
     """A collective call. The shards are the live tensors, not copies."""
     model, runtime = job.model, job.runtime
     kept = [s for s in model.weights.parameters if s.trainable or with_frozen]
@@ -51,7 +57,7 @@ def capture(job: Job, with_frozen: bool) -> tuple[list[Shard], dict[str, Any]]:
     }
 
 
-def restore(job: Job, start: Start | None) -> None:
+def restore(job: Engine, start: Start | None) -> None:
     """Give a new job its first weights, from a checkpoint as far as there is one. A collective call."""
     have: set[str] = set()
     if start is not None:
@@ -81,7 +87,7 @@ def whole_weights(model: Model, runtime: Runtime) -> dict[str, torch.Tensor]:
     return whole
 
 
-def saves_frozen(job: Job, start: Start | None) -> bool:
+def saves_frozen(job: Engine, start: Start | None) -> bool:
     """Frozen weights stay if they came from a checkpoint, or if a resume could not tell them from others."""
     wanted = job.config.model.save_frozen
     is_known = job.resolved.code.model is None or "model.source" in job.model.provider.identity()
@@ -91,7 +97,7 @@ def saves_frozen(job: Job, start: Start | None) -> bool:
     return inherited or (not (job.config.lora and is_known) if wanted is None else wanted)
 
 
-def _read_optimizer(job: Job, checkpoint: Checkpoint) -> None:
+def _read_optimizer(job: Engine, checkpoint: Checkpoint) -> None:
     prefix, rule = "optimizer/", job.config.optimizer.model_dump(include={"name", "muon_except"})
     then = checkpoint.state.get("config", {}).get("optimizer", rule)
     if any(then.get(key) != value for key, value in rule.items()):
@@ -105,7 +111,7 @@ def _read_optimizer(job: Job, checkpoint: Checkpoint) -> None:
     )
 
 
-def _read_progress(job: Job, checkpoint: Checkpoint) -> None:
+def _read_progress(job: Engine, checkpoint: Checkpoint) -> None:
     state, sources = checkpoint.state, len(job.progress.position)
     position = (*state["position"], *[0] * sources)[:sources]  # With `allow_changes` the sources may differ.
     job.progress = replace(job.progress, position=position, step=state["step"], tokens=state["tokens"])

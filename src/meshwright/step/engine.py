@@ -20,9 +20,9 @@ from meshwright.optim.norm import sum_of_squares
 from meshwright.optim.optimizers import Optimizers
 from meshwright.parallel.parameters import gradient_of
 from meshwright.runtime.session import Runtime
+from meshwright.step.passes import Passes
+from meshwright.step.totals import DeviceTotals, Totals
 from meshwright.tasks.task import Task
-from meshwright.train.passes import Passes
-from meshwright.train.totals import DeviceTotals, Totals
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Progress:
     tokens: int = 0
 
 
-class Job:
+class Engine:
     """Every method is a collective call."""
 
     def __init__(self, resolved: Resolved, runtime: Runtime) -> None:

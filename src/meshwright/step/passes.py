@@ -21,8 +21,8 @@ from meshwright.parallel.pipeline import Pipeline
 from meshwright.runtime.seeds import seed_torch
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.transfer import upload
+from meshwright.step.weighing import weigh
 from meshwright.tasks.task import Context, Loss, Task
-from meshwright.train.weighing import weigh
 
 Mode = Literal["train", "evaluate", "predict"]
 

@@ -1,0 +1,1 @@
+"""One step on one rank: the passes over a batch, the totals, the update, and the state that it leaves."""
