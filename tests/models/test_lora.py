@@ -6,12 +6,12 @@ from transformers.pytorch_utils import Conv1D
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config.lora import LoraConfig
 from meshwright.errors import InputError
+from meshwright.export.run import export_run
 from meshwright.kernels.choose import Kernels
 from meshwright.models.decoder.layers import Setting
 from meshwright.models.lora import add_adapters, is_adapter
 from meshwright.parallel.tensor import TensorParallel
 from meshwright.runtime.mesh import Axis, Mesh
-from meshwright.train.export import export_run
 from tests.support import DENSE, SPARSE, assert_same_run, tiny_job, train
 from tests.weights import tiny
 

@@ -18,6 +18,6 @@ def export(
     merge: Annotated[bool, typer.Option("--merge", help="Add LoRA adapters to the weights.")] = False,
 ) -> None:
     """Write a folder that Transformers loads, or PEFT if the run trained adapters."""
-    from meshwright.train.export import export_run
+    from meshwright.export.run import export_run
 
     export_run(run_dir, out_dir, dtype=dtype, merge=merge)

@@ -14,6 +14,7 @@ from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config.load import ConfigLike, as_config
 from meshwright.data.batches.datasets import Data, from_user
 from meshwright.errors import InputError
+from meshwright.export.run import check_export, export_run
 from meshwright.guards.guard import Guard
 from meshwright.job.code import Code
 from meshwright.job.identity import identity
@@ -29,7 +30,6 @@ from meshwright.runtime.session import Runtime, start_runtime
 from meshwright.step.engine import Engine
 from meshwright.step.state import Start, restore, saves_frozen, whole_weights
 from meshwright.tasks.task import Task
-from meshwright.train.export import check_export, export_run
 from meshwright.train.loop import Loop, Result
 from meshwright.train.reporting import Reporter, log_opening
 from meshwright.train.saving import Saver

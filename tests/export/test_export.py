@@ -8,14 +8,14 @@ from safetensors.torch import load_file
 
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.errors import InputError, RunError
+from meshwright.export import folder
+from meshwright.export import run as export
+from meshwright.export.run import export_run
 from meshwright.launch.local import launch
 from meshwright.models.provider import ModelProvider
 from meshwright.runtime.session import start_runtime
 from meshwright.tasks.language import LanguageTask
-from meshwright.train import export
-from meshwright.train.export import export_run
 from meshwright.train.trainer import Trainer
-from meshwright.weights import folder
 from meshwright.weights.mappers import Chain, Rename, Transpose
 from tests.support import SPARSE, run_command, tiny_job, train
 from tests.weights import tiny

@@ -15,6 +15,9 @@ from meshwright.config import Config
 from meshwright.config.export import ExportDtype
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
+from meshwright.export.folder import Contents, check_destination, write_folder
+from meshwright.export.formats import adapter_format, model_files, needs_merge
+from meshwright.export.rounding import Rounding
 from meshwright.job.build import whole_model
 from meshwright.job.resolve import Resolved, reopen
 from meshwright.models.decoder.files import pretrained_tensors
@@ -26,14 +29,11 @@ from meshwright.models.transformers.provider import TransformersProvider
 from meshwright.observe.console import logging_to
 from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard
-from meshwright.train.export_formats import adapter_format, model_files, needs_merge
 from meshwright.weights.files import index_of, plan_files, size_of
-from meshwright.weights.folder import Contents, check_destination, write_folder
 from meshwright.weights.index import INDEX
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import check_fit, saved_shapes
 from meshwright.weights.mappers import Tensors, list_names
-from meshwright.weights.rounding import Rounding
 from meshwright.weights.source import Source
 
 logger = logging.getLogger(__name__)
