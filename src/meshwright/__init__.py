@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from meshwright.observe.callbacks import Callback
     from meshwright.observe.metrics import Accuracy, Max, Mean, Metric, Min, Sum
     from meshwright.observe.trackers import Tracker
+    from meshwright.own_loop.runtime import LoopRuntime, setup_distributed
     from meshwright.parallel.collectives import exchange_over, gather_over, scatter_sum_over, sum_over
     from meshwright.parallel.splits import split_parameter
     from meshwright.parallel.tensor import split_columns, split_rows
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     from meshwright.tasks.language import LanguageTask
     from meshwright.tasks.task import Context, Loss, Task
     from meshwright.train.loop import Result
-    from meshwright.train.own_loop import LoopRuntime, setup_distributed
     from meshwright.train.trainer import Trainer
     from meshwright.weights.mappers import (
         Cast,
@@ -60,7 +60,7 @@ _HOMES = {
     "observe.callbacks": "Callback",
     "tasks.language": "LanguageTask",
     "train.loop": "Result",
-    "train.own_loop": "LoopRuntime setup_distributed",
+    "own_loop.runtime": "LoopRuntime setup_distributed",
     "tasks.task": "Context Loss Task",
     "train.trainer": "Trainer",
     "weights.mappers": "Cast Chain Concatenate Mapper Rename SideBySide Split Stack Transpose Unstack",

@@ -18,12 +18,12 @@ from meshwright.checkpoint.store import find_checkpoint, newest_whole
 from meshwright.config import DistributedConfig
 from meshwright.config.load import ConfigLike, as_config
 from meshwright.config.paths import expanded
-from meshwright.data.sampler import Sampler
 from meshwright.errors import InputError
 from meshwright.optim.norm import sum_of_squares
-from meshwright.parallel.wrap import Recompute, Strategy, Wrap, wrap_model
+from meshwright.own_loop.sampler import Sampler
+from meshwright.own_loop.state import read_state, shard_of, write_state
+from meshwright.own_loop.wrap import Recompute, Strategy, Wrap, wrap_model
 from meshwright.runtime.session import Runtime, start_runtime
-from meshwright.train.own_state import read_state, shard_of, write_state
 
 Module = TypeVar("Module", bound=nn.Module)
 
