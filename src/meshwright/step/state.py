@@ -32,42 +32,44 @@ class Start:
     """Whether to load the optimizer's state."""
 
 
-def capture(job: Engine, with_frozen: bool) -> tuple[list[Shard], dict[str, Any]]:
+def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], dict[str, Any]]:
     """A collective call. The shards are the live tensors, not copies."""
-    model, runtime = job.model, job.runtime
+    model, runtime = engine.model, engine.runtime
     kept = [s for s in model.weights.parameters if s.trainable or with_frozen]
     kept += [shard for shard in model.weights.buffers if shard.name not in model.weights.transient]
     with runtime.together():
-        shards = prefixed("model", kept) + prefixed("optimizer", job.optimizers.state())
+        shards = prefixed("model", kept) + prefixed("optimizer", engine.optimizers.state())
 
-    reports = job.passes.counts and runtime.mesh.dp.rank == 0
-    mine = [map_tensors(lambda t: t.detach().cpu(), job.task.state_dict())] if reports else []
+    reports = engine.passes.counts and runtime.mesh.dp.rank == 0
+    mine = [map_tensors(lambda t: t.detach().cpu(), engine.task.state_dict())] if reports else []
     (task,) = (state for states in runtime.all_gather_objects(mine) for state in states)
     # Metrics that are waiting for the next logging step belong to the run too.
-    pending = job.metrics.reduce(runtime.mesh.world.group).cpu()
+    pending = engine.metrics.reduce(runtime.mesh.world.group).cpu()
     packed, tensors = pack({"task": task, "metrics": pending}, runtime.is_main_process)
     return shards + tensors, {
-        "config": job.config.model_dump(mode="json", exclude={"code"}),
-        "own_model": job.resolved.code.model is not None,
+        "config": engine.config.model_dump(mode="json", exclude={"code"}),
+        "own_model": engine.resolved.code.model is not None,
         "base": model.provider.identity().get("model.source"),
         "has_frozen": with_frozen,
-        "position": job.progress.position,
-        "tokens": job.progress.tokens,
+        "position": engine.progress.position,
+        "tokens": engine.progress.tokens,
         "packed": packed,
     }
 
 
-def restore(job: Engine, start: Start | None) -> None:
+def restore(engine: Engine, start: Start | None) -> None:
     """Give a new job its first weights, from a checkpoint as far as there is one. A collective call."""
     have: set[str] = set()
     if start is not None:
-        with job.runtime.together():
-            have = read_weights(job.model, start.checkpoint, start.resumed)
+        with engine.runtime.together():
+            have = read_weights(engine.model, start.checkpoint, start.resumed)
             if start.optimizer:
-                _read_optimizer(job, start.checkpoint)
+                _read_optimizer(engine, start.checkpoint)
             if start.resumed and "position" in start.checkpoint.state:  # An own loop's has only weights.
-                _read_progress(job, start.checkpoint)
-    fill_rest(job.model, job.config.train.seed, job.runtime, have, start.checkpoint if start else None)
+                _read_progress(engine, start.checkpoint)
+    fill_rest(
+        engine.model, engine.config.train.seed, engine.runtime, have, start.checkpoint if start else None
+    )
 
 
 def whole_weights(model: Model, runtime: Runtime) -> dict[str, torch.Tensor]:
@@ -87,18 +89,19 @@ def whole_weights(model: Model, runtime: Runtime) -> dict[str, torch.Tensor]:
     return whole
 
 
-def saves_frozen(job: Engine, start: Start | None) -> bool:
+def saves_frozen(engine: Engine, start: Start | None) -> bool:
     """Frozen weights stay if they came from a checkpoint, or if a resume could not tell them from others."""
-    wanted = job.config.model.save_frozen
-    is_known = job.resolved.code.model is None or "model.source" in job.model.provider.identity()
+    wanted = engine.config.model.save_frozen
+    is_known = engine.resolved.code.model is None or "model.source" in engine.model.provider.identity()
     inherited = start is not None and any(
-        f"model/{name}" in start.checkpoint.tensors for name in job.model.shapes.keys() - job.model.trained
+        f"model/{name}" in start.checkpoint.tensors
+        for name in engine.model.shapes.keys() - engine.model.trained
     )
-    return inherited or (not (job.config.lora and is_known) if wanted is None else wanted)
+    return inherited or (not (engine.config.lora and is_known) if wanted is None else wanted)
 
 
-def _read_optimizer(job: Engine, checkpoint: Checkpoint) -> None:
-    prefix, rule = "optimizer/", job.config.optimizer.model_dump(include={"name", "muon_except"})
+def _read_optimizer(engine: Engine, checkpoint: Checkpoint) -> None:
+    prefix, rule = "optimizer/", engine.config.optimizer.model_dump(include={"name", "muon_except"})
     then = checkpoint.state.get("config", {}).get("optimizer", rule)
     if any(then.get(key) != value for key, value in rule.items()):
         logger.warning("%s has the state of another optimizer, so this one starts afresh.", checkpoint.folder)
@@ -106,16 +109,18 @@ def _read_optimizer(job: Engine, checkpoint: Checkpoint) -> None:
     shapes = {
         k.removeprefix(prefix): tuple(e.shape) for k, e in checkpoint.tensors.items() if k.startswith(prefix)
     }
-    job.optimizers.load(
+    engine.optimizers.load(
         shapes, lambda name, shard: checkpoint.read(prefix + name, shard.box if shard else None)
     )
 
 
-def _read_progress(job: Engine, checkpoint: Checkpoint) -> None:
-    state, sources = checkpoint.state, len(job.progress.position)
+def _read_progress(engine: Engine, checkpoint: Checkpoint) -> None:
+    state, sources = checkpoint.state, len(engine.progress.position)
     position = (*state["position"], *[0] * sources)[:sources]  # With `allow_changes` the sources may differ.
-    job.progress = replace(job.progress, position=position, step=state["step"], tokens=state["tokens"])
+    engine.progress = replace(engine.progress, position=position, step=state["step"], tokens=state["tokens"])
     unpacked = unpack(state["packed"], checkpoint)
-    job.task.load_state_dict(map_tensors(lambda tensor: tensor.to(job.runtime.device), unpacked["task"]))
-    if job.runtime.is_main_process and unpacked["metrics"].shape == job.metrics.buffer.shape:
-        job.metrics.buffer.copy_(unpacked["metrics"])
+    engine.task.load_state_dict(
+        map_tensors(lambda tensor: tensor.to(engine.runtime.device), unpacked["task"])
+    )
+    if engine.runtime.is_main_process and unpacked["metrics"].shape == engine.metrics.buffer.shape:
+        engine.metrics.buffer.copy_(unpacked["metrics"])

@@ -131,31 +131,33 @@ def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> T
         resolved = resolve(config, runtime.world_size)
         if without_dropout := getattr(resolved.provider, "without_dropout", None):
             resolved = replace(resolved, provider=without_dropout())
-        job, trace = Engine(resolved, runtime), Trace()
-        for module in (module for stage in job.model.stages.values() for module in stage.modules()):
+        engine, trace = Engine(resolved, runtime), Trace()
+        for module in (module for stage in engine.model.stages.values() for module in stage.modules()):
             _turn_off_dropout(module)
-        fill_model(job.model, config.train.seed, runtime, live_adapters=True)
+        fill_model(engine.model, config.train.seed, runtime, live_adapters=True)
 
         def check(name: str, shards: Sequence[Shard]) -> dict[str, Difference]:
             if is_reference:
                 write_checkpoint(folder / name, shards, {}, runtime)
             return (
-                {} if is_reference else _differences(folder / name, shards, list(job.model.shapes), runtime)
+                {}
+                if is_reference
+                else _differences(folder / name, shards, list(engine.model.shapes), runtime)
             )
 
-        trace.has_experts = any("expert" in name for name in job.model.shapes)
-        trace.vectors = {name for name, shape in job.model.shapes.items() if len(shape) < 2}
-        trace.weights = check("weights", job.model.shards)
-        for batch in job.batches(min(steps, resolved.total_steps)):
-            queued = job.compute_gradients(batch)
+        trace.has_experts = any("expert" in name for name in engine.model.shapes)
+        trace.vectors = {name for name, shape in engine.model.shapes.items() if len(shape) < 2}
+        trace.weights = check("weights", engine.model.shards)
+        for batch in engine.batches(min(steps, resolved.total_steps)):
+            queued = engine.compute_gradients(batch)
             if not trace.losses:
                 scaled = [
-                    replace(s, local=gradient_of(s) * queued.scale) for s in job.model.weights.trainable
+                    replace(s, local=gradient_of(s) * queued.scale) for s in engine.model.weights.trainable
                 ]
                 trace.gradients = check("gradients", scaled)
-            job.update(queued)
-            job.finish_step(batch, totals := queued.on_host)
-            trace.batches.append(_digests(job, batch))
+            engine.update(queued)
+            engine.finish_step(batch, totals := queued.on_host)
+            trace.batches.append(_digests(engine, batch))
             trace.losses.append(totals.loss + (totals.aux_loss or 0))
             trace.norms.append(totals.grad_norm)
             load = getattr(resolved.provider, "last_load", None)
@@ -191,7 +193,7 @@ def _differences(
     }
 
 
-def _digests(job: Engine, batch: Batch) -> set[tuple[int, str]]:
+def _digests(engine: Engine, batch: Batch) -> set[tuple[int, str]]:
     """Each place in the global batch, with a digest of the sample that any rank has there.
 
     A user's collate may pad to the longest sample of a rank, so there the sample's index stands for it.
@@ -200,7 +202,7 @@ def _digests(job: Engine, batch: Batch) -> set[tuple[int, str]]:
     for micro_batch in batch.micro_batches:
         for row, place in enumerate(micro_batch.places, micro_batch.rows.start):
             digest = hashlib.sha256(repr(batch.draw.picks[place]).encode())
-            for tensor in tensors_in(batch.data) if job.resolved.datasets.corpus else ():
+            for tensor in tensors_in(batch.data) if engine.resolved.datasets.corpus else ():
                 digest.update(tensor[row].numpy().tobytes())
             mine.add((place, digest.hexdigest()))
-    return {entry for rank in job.runtime.all_gather_objects(mine) for entry in rank}
+    return {entry for rank in engine.runtime.all_gather_objects(mine) for entry in rank}

@@ -1,1 +1,1 @@
-"""Assembling a job, the loop, one step, tasks and evaluation."""
+"""The trainer and its loop, with the saving and the reporting that the loop calls."""

@@ -34,7 +34,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Loop:
-    job: Engine
+    engine: Engine
     saver: Saver
     guard: Guard
     reporter: Reporter
@@ -44,39 +44,39 @@ class Loop:
     """Calls a method of the callbacks, and returns whether any rank's have asked to stop."""
 
     def run(self, last_step: int) -> Result:
-        job, saver = self.job, self.saver
-        job.optimizers.allocate()
-        batches, record = job.batches(last_step), dict[str, Any]()
+        engine, saver = self.engine, self.saver
+        engine.optimizers.allocate()
+        batches, record = engine.batches(last_step), dict[str, Any]()
         preempted, stopped = False, self.notify("on_start")
         with collector_paused():
-            while job.progress.step < last_step and not (preempted or stopped):
-                with self.profiler.step(job.progress.step + 1):
+            while engine.progress.step < last_step and not (preempted or stopped):
+                with self.profiler.step(engine.progress.step + 1):
                     record, preempted, stopped = self._step(batches, last_step)
         saver.wait()
-        job.runtime.barrier()
-        is_done = job.progress.step >= job.resolved.total_steps
+        engine.runtime.barrier()
+        is_done = engine.progress.step >= engine.resolved.total_steps
         return Result(
-            "finished" if is_done else "preempted" if preempted else "stopped", job.progress.step, record
+            "finished" if is_done else "preempted" if preempted else "stopped", engine.progress.step, record
         )
 
     def _step(self, batches: Iterator[Batch], last_step: int) -> tuple[dict[str, Any], bool, bool]:
         """Returns the step's line, and whether a signal and whether a callback ends the run."""
-        job, saver, guard = self.job, self.saver, self.guard
-        step = job.progress.step + 1
+        engine, saver, guard = self.engine, self.saver, self.guard
+        step = engine.progress.step + 1
         with self._phase(step, "data"):
             batch = next(batches)
         with self._phase(step, "forward and backward"):
-            queued = job.compute_gradients(batch, lambda: (guard.stop_requested, saver.time_is_up()))
+            queued = engine.compute_gradients(batch, lambda: (guard.stop_requested, saver.time_is_up()))
         with self._phase(step, "optimizer"):
-            job.update(queued)
+            engine.update(queued)
         collect_garbage(step)  # An accelerator is still busy with the step.
         with self._phase(step, "forward and backward"):
             totals = queued.on_host
-            record = job.finish_step(batch, totals)
+            record = engine.finish_step(batch, totals)
         preempted, by_time = totals.flags
         if self._evaluates(step):
             with self._phase(step, "evaluation"):
-                evaluated = job.evaluate(lambda: self._interrupts_evaluation(step))
+                evaluated = engine.evaluate(lambda: self._interrupts_evaluation(step))
             if evaluated is None:
                 logger.warning("Step %d is not evaluated, so that it is saved in time.", step)
                 preempted = True
@@ -102,7 +102,7 @@ class Loop:
             yield
 
     def _evaluates(self, step: int) -> bool:
-        every, resolved = self.job.config.train.eval_every, self.job.resolved
+        every, resolved = self.engine.config.train.eval_every, self.engine.resolved
         return bool(resolved.datasets.eval) and (
             step == resolved.total_steps or (every > 0 and step % every == 0)
         )
@@ -110,18 +110,18 @@ class Loop:
     def _interrupts_evaluation(self, step: int) -> bool:
         self.guard.phase(step, "evaluation")
         collect_garbage()
-        return self.job.runtime.on_any_rank(self.guard.stop_requested)
+        return self.engine.runtime.on_any_rank(self.guard.stop_requested)
 
     def _save(self, step: int, eval_loss: float | None, trusted: bool) -> bool:
         """After a skipped step the weights are not `trusted`: they may be the cause."""
         if not trusted:
             is_sound = all(
-                bool(torch.isfinite(shard.local).all()) for shard in self.job.model.weights.parameters
+                bool(torch.isfinite(shard.local).all()) for shard in self.engine.model.weights.parameters
             )
-            if not self.job.runtime.all_reduce(is_sound, "min"):
+            if not self.engine.runtime.all_reduce(is_sound, "min"):
                 raise RunError(f"The weights are not finite after step {step}, so they were not saved.")
         self.reporter.sync()
-        shards, state = capture(self.job, self.saves_frozen)
+        shards, state = capture(self.engine, self.saves_frozen)
         self.saver.save(
             step, shards, state | {"trackers": self.reporter.trackers.state()}, eval_loss=eval_loss
         )

@@ -24,8 +24,8 @@ from meshwright.step.engine import Engine, merged
 logger = logging.getLogger(__name__)
 
 
-def log_opening(job: Engine) -> None:
-    runtime, model, config = job.runtime, job.model, job.config
+def log_opening(engine: Engine) -> None:
+    runtime, model, config = engine.runtime, engine.model, engine.config
     hosts = Counter(runtime.all_gather_objects(socket.gethostname()))
     places = ", ".join(f"{host} ({ranks})" for host, ranks in list(hosts.items())[:8]) + ", ..." * (
         len(hosts) > 8
@@ -35,7 +35,7 @@ def log_opening(job: Engine) -> None:
     origin = config.model.source and f" from {config.model.source}" + f"@{config.model.revision}" * bool(
         config.model.revision
     )
-    size, corpus = config.train.global_batch_size, job.resolved.datasets.corpus
+    size, corpus = config.train.global_batch_size, engine.resolved.datasets.corpus
     step = f"{size} sequences"
     if corpus is not None:
         shares = [(size * w / len(s), s.stats) for s, w in zip(corpus.train, corpus.weights, strict=True)]
@@ -44,17 +44,17 @@ def log_opening(job: Engine) -> None:
         )
         step += f" of {config.data.seq_len}: {documents:.3g} documents and {tokens:,.0f} tokens on average"
     lines = {
-        "job": f"{config.run.dir}, {job.resolved.total_steps:,} steps",
+        "job": f"{config.run.dir}, {engine.resolved.total_steps:,} steps",
         "model": f"{model.provider.describe()}{origin or ''}: {total:,} parameters"
         + f", {trained:,} trained" * (trained < total),
         "hosts": f"{runtime.world_size} × {runtime.device.type} on {places}",
         "layout": f"{runtime.layout.describe()}; {str(runtime.dtype).removeprefix('torch.')}"
         + ", compiled" * model.compiled,
-        "a step": f"{step}; {job.plan.count} × {job.plan.rows} on each rank",
+        "a step": f"{step}; {engine.plan.count} × {engine.plan.rows} on each rank",
     }
     for name, text in lines.items():
         logger.info("%-7s %s", name, text)
-    _warn_of_idle_settings(config, job.resolved.total_steps)
+    _warn_of_idle_settings(config, engine.resolved.total_steps)
     if corpus is not None:
         _log_data("train", corpus.train)
         _log_data("eval", corpus.eval.values())
@@ -92,30 +92,30 @@ def _warn_of_idle_settings(config: Config, total_steps: int) -> None:
 class Reporter:
     """Times a step's phases and writes its line. Only the main rank writes, but every rank may call."""
 
-    def __init__(self, job: Engine, last_step: int, trackers: Trackers) -> None:
+    def __init__(self, engine: Engine, last_step: int, trackers: Trackers) -> None:
         self.trackers = trackers
-        self._job, self._last_step, self._dir = job, last_step, Path(job.config.run.dir)
+        self._engine, self._last_step, self._dir = engine, last_step, Path(engine.config.run.dir)
         self._history: History | None = None
         self._display: StepDisplay | None = None
         self._resources = ExitStack()
         self._seconds: dict[str, float] = defaultdict(float, checkpoint=0.0)
 
     def __enter__(self) -> Self:
-        job, runtime = self._job, self._job.runtime
+        engine, runtime = self._engine, self._engine.runtime
         self._peak = runtime.all_reduce(peak_flops(runtime.device, runtime.dtype), "sum")
         with runtime.together(), self._writing():
             if runtime.is_main_process:
                 scratch = self._dir / ".config.toml"
-                scratch.write_text(dump_config(job.config), encoding="utf-8")
+                scratch.write_text(dump_config(engine.config), encoding="utf-8")
                 scratch.replace(self._dir / "config.toml")
-                record_event(self._dir, Event("start", job.progress.step, runtime.layout.describe()))
-                self._history = History(self._dir, job.progress.step)
+                record_event(self._dir, Event("start", engine.progress.step, runtime.layout.describe()))
+                self._history = History(self._dir, engine.progress.step)
                 self._resources.callback(self._history.close)
-                self.trackers.start(job.config, job.progress.step)
+                self.trackers.start(engine.config, engine.progress.step)
                 self._resources.push(lambda kind, *_: self.trackers.close(failed=kind is not None))
-                self._display = StepDisplay(job.progress.step, self._last_step)
+                self._display = StepDisplay(engine.progress.step, self._last_step)
                 self._resources.callback(self._display.close)
-        self._tokens, self._clock = job.progress.tokens, time.perf_counter()
+        self._tokens, self._clock = engine.progress.tokens, time.perf_counter()
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -133,8 +133,8 @@ class Reporter:
         seconds = now - self._clock - self._seconds.get("evaluation", 0)
         speed = {
             "tokens_per_s": tokens / seconds,
-            "mfu": tokens / seconds * self._job.model.flops_per_token / self._peak,
-            "memory_bytes": peak_memory(self._job.runtime.device),
+            "mfu": tokens / seconds * self._engine.model.flops_per_token / self._peak,
+            "memory_bytes": peak_memory(self._engine.runtime.device),
             "time/step": seconds,
             **{f"time/{phase}": round(spent, 6) for phase, spent in self._seconds.items()},
         }

@@ -61,7 +61,7 @@ class Trainer:
             raise InputError("The runtime was started with another [distributed] section than the job's.")
         self._owns_runtime = runtime is None
         self.runtime = runtime or start_runtime(config)
-        self._job: Engine | None = None
+        self._engine: Engine | None = None
         self._stop_requested = False
         try:
             with logging_to(None, self.runtime.rank), self.runtime.together():
@@ -79,14 +79,14 @@ class Trainer:
     @property
     def step(self) -> int:
         """The steps taken so far."""
-        return 0 if self._job is None else self._job.progress.step
+        return 0 if self._engine is None else self._engine.progress.step
 
     def fit(self) -> Result:
         """Train to the end, from the run folder's newest checkpoint if it has one."""
         config, runtime, total = self.config, self.runtime, self._resolved.total_steps
         if not self._resolved.datasets.sources:
             raise InputError("There is nothing to train on: give data.train.")
-        last_step, self._stop_requested, self._job = min(config.train.stop_at or total, total), False, None
+        last_step, self._stop_requested, self._engine = min(config.train.stop_at or total, total), False, None
         with ExitStack() as stack:
             saver = Saver(config, runtime, total)
             stack.enter_context(logging_to(None, runtime.rank))
@@ -97,23 +97,25 @@ class Trainer:
             with runtime.together():
                 check_export(config, self._resolved.provider)
                 chosen = self._choose_trackers()
-            job = Engine(self._resolved, runtime)
-            log_opening(job)
-            start = saver.start(identity(self._resolved, runtime.dtype, job.reference_origin))
-            restore(job, start)
+            engine = Engine(self._resolved, runtime)
+            log_opening(engine)
+            start = saver.start(identity(self._resolved, runtime.dtype, engine.reference_origin))
+            restore(engine, start)
             if start is not None:
                 logger.info(
                     "%s %s.", "Resuming from" if start.resumed else "Branching from", start.checkpoint.folder
                 )
-            self._job = job
+            self._engine = engine
             trackers = Trackers(
                 chosen, start.checkpoint.state.get("trackers", {}) if start and start.resumed else {}
             )
             with (
-                Reporter(job, last_step, trackers) as reporter,
+                Reporter(engine, last_step, trackers) as reporter,
                 closing(Profiler(config, runtime)) as profiler,
             ):
-                loop = Loop(job, saver, guard, reporter, profiler, saves_frozen(job, start), self._notify)
+                loop = Loop(
+                    engine, saver, guard, reporter, profiler, saves_frozen(engine, start), self._notify
+                )
                 result = loop.run(last_step)
             logger.info("%s at step %d of %d.", result.status.capitalize(), result.step, total)
             if result.status == "finished" and config.export.dir is not None:
@@ -162,21 +164,21 @@ class Trainer:
 
     def _ready(self) -> Engine:
         """Before `fit`, the weights are those of the run's newest checkpoint, or else the initial ones."""
-        if self._job is None:
+        if self._engine is None:
             if self.runtime.all_gather_objects(bool(list_checkpoints(Path(self.config.run.dir))))[0]:
                 self.load(self.config.run.dir)
             elif branch := self.config.checkpoint.branch_from:
                 self._build(Start(find_checkpoint(branch, self.runtime), resumed=False, optimizer=False))
             else:
                 self._build(None)
-        assert self._job is not None
-        return self._job
+        assert self._engine is not None
+        return self._engine
 
     def _build(self, start: Start | None) -> None:
-        self._job = None
-        job = Engine(self._resolved, self.runtime)
-        restore(job, start)
-        self._job = job
+        self._engine = None
+        engine = Engine(self._resolved, self.runtime)
+        restore(engine, start)
+        self._engine = engine
 
     def _notify(self, event: str, *args: Any) -> bool:
         for callback in self._resolved.code.callbacks:
@@ -185,7 +187,7 @@ class Trainer:
 
     def close(self) -> None:
         """Release the model, and the runtime if this trainer started it."""
-        self._job = None
+        self._engine = None
         atexit.unregister(self.close)
         if self._owns_runtime:
             self._owns_runtime = False

@@ -78,12 +78,12 @@ def trace_memory(config: Config, gpus: int, hardware: Hardware, pipeline_rank: i
                 mock.patch.object(decoder, "choose_kernels", lambda *_: Kernels(attention=cpu_attention))
             )
         tracker = stack.enter_context(_Faker())
-        job = Engine(resolved, runtime)
+        engine = Engine(resolved, runtime)
         stack.enter_context(
-            mock.patch.object(Pipeline, "forward", lambda _, run, __: _probe(job, run, tracker, shapes))
+            mock.patch.object(Pipeline, "forward", lambda _, run, __: _probe(engine, run, tracker, shapes))
         )
         try:
-            memory = track_step(job, next(job.batches(1)), tracker)
+            memory = track_step(engine, next(engine.batches(1)), tracker)
         except private.fake_tensor.DynamicOutputShapeException as error:
             raise InputError(
                 f"--trace cannot follow {error.func}: the shape of its result depends on values, and fake "
@@ -91,7 +91,7 @@ def trace_memory(config: Config, gpus: int, hardware: Hardware, pipeline_rank: i
             ) from None
     # A stage receives its input, and the gradient of its output.
     received = [
-        entry for stage in job.model.stages for cut in (stage, stage + 1) for entry in shapes.get(cut, ())
+        entry for stage in engine.model.stages for cut in (stage, stage + 1) for entry in shapes.get(cut, ())
     ]
     buffers = (batches.count - count) * sum(shape.numel() * dtype.itemsize for shape, dtype in received)
     return memory._replace(activations=memory.activations + buffers)
@@ -131,14 +131,14 @@ def _alone_among(config: Config, rank: int, gpus: int) -> Iterator[Runtime]:
 
 
 def _probe(
-    job: Engine, run: Callable[..., Any], tracker: Tracker, shapes: dict[int, Shapes]
+    engine: Engine, run: Callable[..., Any], tracker: Tracker, shapes: dict[int, Shapes]
 ) -> dict[int, Shapes]:
     """Fill in the shapes between stages. No peer sends any, so earlier stages are built here in turn."""
-    stages, count = job.model.stages, job.runtime.layout.stage_count
+    stages, count = engine.model.stages, engine.runtime.layout.stage_count
     mine, carried = set(stages), tuple[Tensor, ...]()
     for index in range(min(max(mine) + 1, count - 1)):
         if index not in mine:
-            stages[index] = build._build_stage(Stage(index, count), job.resolved, job.runtime, False)
+            stages[index] = build._build_stage(Stage(index, count), engine.resolved, engine.runtime, False)
         with torch.no_grad():
             carried = tuple(private.tensors_in(run(index, 0, carried)))
         shapes[index + 1] = [(tensor.shape, tensor.dtype) for tensor in carried]

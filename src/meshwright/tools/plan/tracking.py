@@ -73,20 +73,22 @@ class Tracker(private.TorchDispatchMode):
         self.peak = max(self.peak, self._live)
 
 
-def track_step(job: Engine, batch: Batch, tracker: Tracker) -> Memory:
+def track_step(engine: Engine, batch: Batch, tracker: Tracker) -> Memory:
     """The peak of one step. What is not a rank's own weights, gradients or state counts as activations."""
-    weights = job.model.weights
+    weights = engine.model.weights
     weights.collect_gradients()  # Zeros: an update with them makes the state that every later step has.
-    one = torch.ones((), device=job.runtime.device)
-    job.optimizers.step(one, one.bool())
+    one = torch.ones((), device=engine.runtime.device)
+    engine.optimizers.step(one, one.bool())
     weights.clear_gradients()
     tracker.peak = tracker.live
-    totals = job.compute_gradients(batch)
+    totals = engine.compute_gradients(batch)
     gradients = bytes_of(shard.local.grad for shard in weights.trainable if shard.local.grad is not None)
-    job.update(totals)
-    parameters = [private.local_tensor(p) for stage in job.model.stages.values() for p in stage.parameters()]
-    held = bytes_of([*parameters, *(shard.local for shard in job.model.shards)])
-    state = bytes_of(shard.local for shard in job.optimizers.state())
+    engine.update(totals)
+    parameters = [
+        private.local_tensor(p) for stage in engine.model.stages.values() for p in stage.parameters()
+    ]
+    held = bytes_of([*parameters, *(shard.local for shard in engine.model.shards)])
+    state = bytes_of(shard.local for shard in engine.optimizers.state())
     return Memory(held, gradients, state, tracker.peak - held - gradients - state)
 
 
