@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 import meshwright as mw
 from meshwright.checkpoint.folders import list_checkpoints
+from meshwright.own_loop import runtime as loop_runtime
 from tests.support import stored_tensors
 from tests.train import toys
 
@@ -202,3 +203,20 @@ def _with_scalar():
 def test_what_cannot_be_honoured_is_refused_also_alone(call, message):
     with mw.setup_distributed(CPU) as runtime, pytest.raises(mw.InputError, match=message):
         call(runtime)
+
+
+def test_a_checkpoint_that_a_live_run_saves_during_the_read_is_left_alone(tmp_path, monkeypatch):
+    model, read_state = torch.nn.Linear(2, 2), loop_runtime.read_state
+    with mw.setup_distributed({"distributed": {"device": "cpu"}}) as runtime:
+        runtime.save_checkpoint(tmp_path, 1, model)
+
+        def read_while_saving(*arguments):
+            runtime.save_checkpoint(tmp_path, 2, model)
+            return read_state(*arguments)
+
+        monkeypatch.setattr(loop_runtime, "read_state", read_while_saving)
+        assert runtime.load_checkpoint(tmp_path, model)["step"] == 1
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+        "step-000001",
+        "step-000002",
+    ]

@@ -26,12 +26,14 @@ def test_evaluation_counts_every_token_once_and_disturbs_nothing(tmp_path, ranks
     )
     rows = map(json.loads, Path(config.data.eval).read_text().splitlines())
     sums, counts, _ = zip(*(row_loss(reference, row) for row in rows), strict=True)
-    # With no warm-up done, step 1 barely moves the weights.
-    config = config.replace(schedule={"warmup_steps": 10**9})
-    lines = train(config.replace(distributed=layout), ranks)
-    assert curve(lines, "eval/loss") == pytest.approx([(sum(sums) / sum(counts)).item()] * 3, rel=1e-5)
+    spread = config.replace(distributed=layout)
+    with_rate_zero = spread.replace(
+        run={"dir": str(tmp_path / "still")}, optimizer={"lr": 0}, train={"steps": 1}
+    )
+    (line,) = train(with_rate_zero, ranks)
+    assert line["eval/loss"] == pytest.approx((sum(sums) / sum(counts)).item(), rel=1e-5)
     alone = train(config.replace(run={"dir": str(tmp_path / "alone")}, data={"eval": None}))
-    assert curve(lines) == pytest.approx(curve(alone), rel=1e-4)
+    assert curve(train(spread, ranks)) == pytest.approx(curve(alone), rel=1e-4)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 100])

@@ -113,10 +113,13 @@ def recorded_implementation(recorded: dict[str, Any], state: dict[str, Any]) -> 
     )
 
 
-def reopen(path: str | Path, checkpoint: Checkpoint | None = None) -> Resolved:
-    """The model and tokenizer of a stored run, without its data. `path` is its folder or a checkpoint."""
+def reopen(path: str | Path, checkpoint: Checkpoint | None = None, **changes: dict[str, Any]) -> Resolved:
+    """The model and tokenizer of a stored run, without its data. `path` is its folder or a checkpoint.
+
+    The `changes` to its config are made before the provider is, which keeps the config that it gets.
+    """
     checkpoint = checkpoint or find_checkpoint(path)
-    config = stored_config(checkpoint)
+    config = stored_config(checkpoint).replace(**changes)
     code = load_code(config, Code(), only=["model"])
     if checkpoint.state.get("own_model") and code.model is None:
         raise InputError(f"The model of {path} was given to the Trainer in Python; name it as code.model.")

@@ -112,11 +112,13 @@ class LoopRuntime(Runtime):
         or None, if there is no checkpoint."""
         path = expanded(path)
         load = find_checkpoint if (path / MANIFEST).exists() else newest_whole
+        # Listed first: what a live run saves meanwhile is not something that `load` has refused.
+        earlier = folders.list_checkpoints(path) if self.is_main_process else []
         if (checkpoint := load(path, self)) is None:
             return None
         with self.together():
             state = read_state(checkpoint, model, optimizer, self)
-            for step, folder in folders.list_checkpoints(path) if self.is_main_process else ():
+            for step, folder in earlier:
                 if step > state["step"]:  # It is damaged, and in the way of saving that step again.
                     folders.set_aside(folder)
         return state

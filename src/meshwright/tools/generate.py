@@ -32,12 +32,10 @@ def generate(
 ) -> str:
     """What the model of a run or a checkpoint writes after `prompt`."""
     checkpoint = find_checkpoint(path)
-    resolved = reopen(path, checkpoint)
+    resolved = reopen(path, checkpoint, train={"compile": False, "recompute": "none", "float8": None})
     if (tokenizer := resolved.tokenizer) is None:
         raise InputError(f"{path} was trained without a tokenizer, so it cannot read a prompt.")
-    config = without_masters(
-        resolved.config.replace(train={"compile": False, "recompute": "none", "float8": None})
-    )
+    config = without_masters(resolved.config)
     with start_runtime(Config().replace(distributed={"device": device})) as runtime:
         model = build_model(replace(resolved, config=config), runtime)
         fill_model(model, config.train.seed, runtime, read_weights(model, checkpoint, exact=True))
