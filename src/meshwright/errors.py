@@ -1,4 +1,7 @@
-"""The errors that reach a user as a message, without a traceback."""
+"""The errors that reach a user as a message, without a traceback, and helpers for their wording."""
+
+import difflib
+from collections.abc import Collection, Iterable
 
 
 class InputError(ValueError):
@@ -7,3 +10,13 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run failed for a cause that the message explains. Commands exit with status 1."""
+
+
+def list_names(names: Collection[str], limit: int = 12) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(sorted(names)[:limit]) + more
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` is most likely a misspelling of, if any is close."""
+    return next(iter(difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.6)), None)

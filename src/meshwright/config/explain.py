@@ -1,14 +1,13 @@
 """Turning pydantic's findings into messages that name the key and what would work."""
 
-import difflib
 import re
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from meshwright.errors import InputError
+from meshwright.errors import InputError, nearest
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -28,10 +27,6 @@ def validate(root: type[Model], values: dict[str, Any]) -> Model:
         if not any(other.startswith(re.split("[=:]", key)[0] + ".") for other in problems)
     ]
     raise InputError("\n".join(lines[:20]))
-
-
-def nearest(word: str, known: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.6)), None)
 
 
 def takes_text(root: type[BaseModel], names: Sequence[str]) -> bool:

@@ -3,8 +3,7 @@
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from meshwright.config.explain import nearest
-from meshwright.errors import InputError
+from meshwright.errors import InputError, nearest
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -14,7 +14,7 @@ from meshwright.checkpoint.store import Checkpoint, find_checkpoint
 from meshwright.config import Config
 from meshwright.config.export import ExportDtype
 from meshwright.config.paths import expanded
-from meshwright.errors import InputError
+from meshwright.errors import InputError, list_names
 from meshwright.export.folder import Contents, check_destination, write_folder
 from meshwright.export.formats import adapter_format, model_files, needs_merge
 from meshwright.export.rounding import Rounding
@@ -33,7 +33,7 @@ from meshwright.weights.files import index_of, plan_files, size_of
 from meshwright.weights.index import INDEX
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import check_fit, saved_shapes
-from meshwright.weights.mappers import Tensors, list_names
+from meshwright.weights.mappers import Tensors
 from meshwright.weights.source import Source
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from meshwright.config import Config
 from meshwright.config.job import OptimizerConfig
 from meshwright.config.patterns import check_matched, matches
-from meshwright.errors import InputError
+from meshwright.errors import InputError, list_names
 from meshwright.job.resolve import Resolved
 from meshwright.kernels.compiling import compiles
 from meshwright.models import lora
@@ -20,7 +20,6 @@ from meshwright.parallel.parameters import Weights
 from meshwright.parallel.precision import keep_statistics_exact
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
-from meshwright.weights.mappers import list_names
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,13 @@ from dataclasses import replace
 import torch
 
 from meshwright.checkpoint.store import Checkpoint
-from meshwright.errors import InputError
+from meshwright.errors import InputError, list_names
 from meshwright.job.build import Model
 from meshwright.models import lora
 from meshwright.models.lora import is_adapter
 from meshwright.models.provider import ModelProvider
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
-from meshwright.weights.mappers import list_names
 
 
 def fill_model(

@@ -8,13 +8,13 @@ from torch import nn
 
 from meshwright.config.lora import LoraConfig
 from meshwright.config.patterns import check_matched, matches
-from meshwright.errors import InputError
+from meshwright.errors import InputError, list_names
 from meshwright.kernels.products import linear_plus
 from meshwright.models.init import init_normal
 from meshwright.runtime.shards import Box, Shard
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import tied_names
-from meshwright.weights.mappers import Tensors, list_names
+from meshwright.weights.mappers import Tensors
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 

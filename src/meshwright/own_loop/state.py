@@ -11,14 +11,13 @@ from torch.optim import Optimizer
 
 from meshwright.checkpoint.store import Checkpoint, write_checkpoint
 from meshwright.checkpoint.tree import pack, unpack
-from meshwright.errors import InputError
+from meshwright.errors import InputError, list_names
 from meshwright.parallel.fsdp import reshard
 from meshwright.runtime.mesh import Axis
 from meshwright.runtime.private import local_tensor
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Copies, Shard
 from meshwright.weights.load import saved_shapes
-from meshwright.weights.mappers import list_names
 
 
 def shard_of(name: str, tensor: Tensor, runtime: Runtime) -> Shard:

@@ -6,10 +6,10 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
-from meshwright.errors import InputError
+from meshwright.errors import InputError, list_names
 from meshwright.runtime.shards import Box, Shard
 from meshwright.weights.lazy import LazyTensor
-from meshwright.weights.mappers import Tensors, list_names
+from meshwright.weights.mappers import Tensors
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from meshwright.errors import InputError
+from meshwright.errors import InputError, list_names
 from meshwright.weights.lazy import LazyTensor, concatenate
 
 Tensors = Mapping[str, LazyTensor]
@@ -198,11 +198,6 @@ class Cast(Mapper):
 
     def inverse(self) -> Mapper:
         return Cast(self.pattern, self.new, self.old)
-
-
-def list_names(names: Collection[str], limit: int = 12) -> str:
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(sorted(names)[:limit]) + more
 
 
 def _find(pattern: str, names: Iterable[str]) -> Iterator[tuple[str, tuple[str, ...]]]:

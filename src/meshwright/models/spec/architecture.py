@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from meshwright.config.explain import nearest
 from meshwright.config.section import Count, NonNegative, Number, Positive, Section
-from meshwright.errors import InputError
+from meshwright.errors import InputError, nearest
 
 MAX_LAYERS = 4096
 AboveZero = Annotated[Number, Field(gt=0)]

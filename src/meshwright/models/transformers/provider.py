@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from meshwright.config import DistributedConfig
-from meshwright.config.explain import nearest
-from meshwright.errors import InputError
+from meshwright.errors import InputError, nearest
 from meshwright.models.padding import require_padding_last
 from meshwright.models.provider import ModelProvider, Stage
 from meshwright.models.spec.architecture import check_keys, refuse_quantized
