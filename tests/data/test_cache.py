@@ -125,8 +125,8 @@ def test_the_cache_folder_comes_from_the_setting_then_the_environment(tmp_path, 
 def test_bytes_of_jsonl_need_no_heavy_library(path):
     script = (
         "import sys; from meshwright.config import DataConfig\n"
-        "from meshwright.data.corpus import open_corpus\n"
-        "from meshwright.data.tokenizer import load_tokenizer\n"
+        "from meshwright.data.corpus.corpus import open_corpus\n"
+        "from meshwright.data.tokenizers.load import load_tokenizer\n"
         "config = DataConfig(train=sys.argv[1], cache_dir=sys.argv[2])\n"
         "open_corpus(config, load_tokenizer('bytes'), progress=True)\n"
         "print({'torch', 'transformers', 'pyarrow'} & set(sys.modules))"

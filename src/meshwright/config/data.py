@@ -36,7 +36,7 @@ class Columns(Section):
         return self
 
 
-class Source(Section):
+class DataSource(Section):
     """One set of files, or one Hugging Face dataset."""
 
     path: Name | None = None
@@ -74,9 +74,9 @@ class Source(Section):
 class DataConfig(Section):
     """What to train on, and how it becomes sequences."""
 
-    train: str | Source | list[str | Source] | None = None
+    train: str | DataSource | list[str | DataSource] | None = None
     """A file, glob or folder; a table that describes a source; or a list of these, which is a mixture."""
-    eval: str | Source | dict[str, str | Source] | None = None
+    eval: str | DataSource | dict[str, str | DataSource] | None = None
     """Held-out data: one source, or a table of named sources."""
     eval_fraction: Annotated[Number, Field(gt=0, lt=1)] | None = None
     """Hold out this share from the end of each training source."""
@@ -102,9 +102,9 @@ class DataConfig(Section):
     @field_validator("train", "eval", mode="before")
     @classmethod
     def _single_source(cls, value: Any) -> Any:
-        # Else a source with a misspelt key would pass as a table of named sets.
+        # Without this, a source with a misspelt key would pass as a table of named sets.
         is_source = isinstance(value, dict) and ("path" in value or "dataset" in value)
-        return Source.model_validate(value) if is_source else value
+        return DataSource.model_validate(value) if is_source else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -126,22 +126,22 @@ class DataConfig(Section):
             raise ValueError("eval_fraction needs train")
         return self
 
-    def train_sources(self) -> list[Source]:
+    def train_sources(self) -> list[DataSource]:
         """The sources of the mixture, with defaults filled in."""
         entries = self.train if isinstance(self.train, list) else [self.train]
         return [self._source(entry) for entry in entries if entry is not None]
 
-    def eval_sources(self) -> dict[str, Source]:
+    def eval_sources(self) -> dict[str, DataSource]:
         """The held-out sources by name; one without a name is under ""."""
         entries = self.eval if isinstance(self.eval, dict) else {"": self.eval}
         return {name: self._source(entry) for name, entry in entries.items() if entry is not None}
 
-    def _source(self, entry: str | Source) -> Source:
-        source = Source(path=entry) if isinstance(entry, str) else entry
+    def _source(self, entry: str | DataSource) -> DataSource:
+        source = DataSource(path=entry) if isinstance(entry, str) else entry
         return source.model_copy(update={"columns": source.columns or self.columns})
 
     def absolute(self) -> "DataConfig":
-        """A copy whose paths mean the same from any working directory."""
+        """Return a copy whose paths mean the same from any working directory."""
         paths = {"train": self.train, "eval": self.eval, "cache_dir": self.cache_dir}
         if self.chat_template != "plain":
             paths["chat_template"] = self.chat_template
@@ -159,12 +159,10 @@ def _absolute(value: Any) -> Any:
         return [_absolute(item) for item in value]
     if isinstance(value, dict):
         return {name: _absolute(item) for name, item in value.items()}
-    if isinstance(value, Source):
+    if isinstance(value, DataSource):
         if value.path is not None:
             return value.model_copy(update={"path": _absolute(value.path)})
-        return (
-            value.model_copy(update={"dataset": _absolute(value.dataset)})
-            if _is_folder(value.dataset)
-            else value
-        )
+        if _is_folder(value.dataset):
+            return value.model_copy(update={"dataset": _absolute(value.dataset)})
+        return value
     return str(expanded(value).absolute())

@@ -1,4 +1,4 @@
-"""Tokenizing a source into a cache entry. After an interruption it goes on from the last sync."""
+"""Tokenizing a source into a cache entry. An interrupted build continues from its last sync."""
 
 import itertools
 import time
@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from meshwright.config.data import Source
-from meshwright.data.corpus.cache import ArrayWriter, Manifest, content_digest, read_json, write_json
+from meshwright.config.data import DataSource
+from meshwright.data.corpus.cache import ArrayWriter, EntryInfo, content_digest, read_json, write_json
 from meshwright.data.corpus.encode import Piece, encode, read_pieces
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError
@@ -23,7 +23,7 @@ _CONTENT = ("tokens", "labels", "token_starts", "label_starts")
 
 @dataclass
 class _Journal:
-    """What has been written, and where reading goes on."""
+    """The progress of a build: how much is written, and the file and piece to read next."""
 
     dtype: str = "<u2"
     file: int = 0
@@ -38,11 +38,11 @@ class _Journal:
 def tokenize_files(
     folder: Path,
     files: list[Path],
-    source: Source,
+    source: DataSource,
     tokenizer: Tokenizer | None,
     chat: bool,
     report: Callable[[int], None],
-) -> Manifest:
+) -> EntryInfo:
     journal = _resume(folder)
 
     def write_all() -> bool:
@@ -61,9 +61,8 @@ def tokenize_files(
             writer.sync()
         return True
 
-    while (
-        not write_all()
-    ):  # Ids take two bytes until one needs more, which the first batch nearly always shows.
+    # Ids take two bytes until one needs more, which the first batch nearly always shows.
+    while not write_all():
         (folder / "journal.json").unlink(missing_ok=True)
         journal = _Journal(dtype="<u4")
     content = content_digest(folder / f"{name}.bin" for name in _CONTENT)
@@ -80,13 +79,13 @@ def _resume(folder: Path) -> _Journal:
 
 def _batches(
     files: list[Path],
-    source: Source,
+    source: DataSource,
     tokenizer: Tokenizer | None,
     chat: bool,
     journal: _Journal,
     report: Callable[[int], None],
 ) -> Iterator[list[tuple[int, Piece]]]:
-    """The pieces that the journal lacks, each with its file's index. The journal's place follows along."""
+    """Yield batches of unwritten pieces, each with its file's index, and advance the journal."""
     batch: list[tuple[int, Piece]] = []
     size, done = 0, sum(path.stat().st_size for path in files[: journal.file])
     for index in range(journal.file, len(files)):

@@ -1,4 +1,4 @@
-"""Cache entries: folders of flat arrays that one process builds, and that count once they have a manifest."""
+"""Cache entries: folders of flat arrays. One process builds an entry, and writes its manifest last."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 
 FORMAT_VERSION = 1
-Manifest = dict[str, Any]
+EntryInfo = dict[str, Any]
 
 
 def cache_root(cache_dir: str | None) -> Path:
@@ -34,8 +34,8 @@ def content_digest(paths: Iterable[Path]) -> str:
     return digest(parts)
 
 
-def open_entry(folder: Path, build: Callable[[], Manifest], waiting: Callable[[], None]) -> Manifest:
-    """The entry's manifest, after building it if nobody has. A finished entry is read without a lock."""
+def open_entry(folder: Path, build: Callable[[], EntryInfo], waiting: Callable[[], None]) -> EntryInfo:
+    """The entry's manifest, after building the entry if needed. A finished one is read without a lock."""
     if manifest := _finished(folder):
         return manifest
     try:
@@ -62,7 +62,7 @@ def open_entry(folder: Path, build: Callable[[], Manifest], waiting: Callable[[]
         ) from None
 
 
-def _finished(folder: Path) -> Manifest | None:
+def _finished(folder: Path) -> EntryInfo | None:
     manifest = read_json(folder / "manifest.json")
     try:
         whole = manifest and all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items())
@@ -71,8 +71,8 @@ def _finished(folder: Path) -> Manifest | None:
     return manifest if whole else None
 
 
-def read_json(path: Path) -> Manifest | None:
-    """What `write_json` wrote; None if it is missing, damaged or of another version."""
+def read_json(path: Path) -> EntryInfo | None:
+    """Read a file of `write_json`. Return None if it is missing, damaged or of another version."""
     try:
         values = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -80,7 +80,7 @@ def read_json(path: Path) -> Manifest | None:
     return values if isinstance(values, dict) and values.pop("version", None) == FORMAT_VERSION else None
 
 
-def write_json(path: Path, values: Manifest) -> None:
+def write_json(path: Path, values: EntryInfo) -> None:
     draft = path.with_suffix(".draft")
     with draft.open("w") as file:
         json.dump({"version": FORMAT_VERSION, **values}, file)

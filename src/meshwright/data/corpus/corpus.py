@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from meshwright.config.data import DataConfig, Source
+from meshwright.config.data import DataConfig, DataSource
 from meshwright.data.corpus.cache import cache_root
 from meshwright.data.corpus.packing import Extent
 from meshwright.data.corpus.sequences import Sequences
@@ -18,7 +18,7 @@ FEW_DOCUMENTS = 100
 @dataclass(frozen=True)
 class Corpus:
     train: tuple[Sequences, ...]
-    """One for each source of the mixture."""
+    """The sequences of each source of the mixture."""
     weights: tuple[float, ...]
     """Each source's share of the sequences. They sum to 1."""
     eval: dict[str, Sequences]
@@ -32,7 +32,7 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None, *, progress: bo
     if tokenizer is not None:
         tokenizer = tokenizer.with_chat_template(config.chat_template)
 
-    def whole(source: Source) -> Extent:
+    def whole(source: DataSource) -> Extent:
         store = open_store(source, tokenizer, config.chat, cache_root(config.cache_dir), progress)
         return Extent(store, 0, int(store.token_starts[-1]))
 
@@ -60,7 +60,7 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None, *, progress: bo
 
 
 def _split_point(store: Store, fraction: float) -> int:
-    """The first held-out token: that of a row, or any token where there are only a few plain documents."""
+    """The index of the first held-out token. It starts a row, unless there are few plain documents."""
     by_rows = len(store.labels) > 0 or store.rows >= FEW_DOCUMENTS
     size = store.rows if by_rows else int(store.token_starts[-1])
     kept = size - max(round(size * fraction), 1 if by_rows else 2)

@@ -1,4 +1,4 @@
-"""From a file's rows to tokens and labels, in batches of bounded size."""
+"""Turning a file's rows into tokens and labels, in batches of bounded size."""
 
 import io
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from meshwright.config.data import Format, Source
+from meshwright.config.data import DataSource, Format
 from meshwright.data.read.find import format_of, text_blocks
 from meshwright.data.read.formats import read_rows
 from meshwright.data.read.rows import IGNORE, Conversation, Ids, parse_row
@@ -25,18 +25,18 @@ _NEEDS_TOKENIZER = 'text needs a tokenizer; set data.tokenizer to "bytes", a Hub
 
 @dataclass(slots=True)
 class Piece:
-    """A row, or a part of a long document, on its way to tokens."""
+    """A row, or a part of a long document, that is tokenized as one text."""
 
     line: int
     text: str = ""
     spans: list[Span] | None = None
-    """The characters to learn. None: all."""
+    """The ranges of characters to learn, or None if the whole text is learned."""
     context: str = ""
     """The end of the previous piece, so that this one is tokenized as it would be in the whole."""
     opens: bool = True
     closes: bool = True
     complete: bool = False
-    """Whether it has all its special tokens already."""
+    """Whether the piece has all its special tokens already."""
     ids: np.ndarray | None = None
     labels: np.ndarray | None = None
 
@@ -45,12 +45,12 @@ class Piece:
 
 
 def place(path: str | Path, format: Format, line: int) -> str:
-    """A row's place in a message."""
+    """A row's file and line, as an error message names them."""
     return f"{path}, {'line' if format in ('text', 'json', 'jsonl', 'csv', 'tsv') else 'row'} {line}"
 
 
 def read_pieces(
-    file: io.BufferedReader, source: Source, tokenizer: Tokenizer | None, chat: bool
+    file: io.BufferedReader, source: DataSource, tokenizer: Tokenizer | None, chat: bool
 ) -> Iterator[Piece]:
     format = format_of(Path(file.name), source)
     try:
@@ -96,7 +96,7 @@ def _row_pieces(
 
 
 def _cut(blocks: Iterable[str], line: int) -> Iterator[Piece]:
-    """One document in pieces that are small enough to tokenize side by side."""
+    """Cut one document into pieces that are small enough to tokenize in parallel."""
     text, context = "", ""
     for block in blocks:
         text, at = text + block, 0
@@ -111,7 +111,7 @@ def _cut(blocks: Iterable[str], line: int) -> Iterator[Piece]:
 
 
 def encode(pieces: list[Piece], tokenizer: Tokenizer | None) -> list[tuple[np.ndarray, np.ndarray | None]]:
-    """The ids of each piece, and its labels unless it is all learned."""
+    """The ids of each piece, and its labels, which are None if every token is learned."""
     texts = [piece for piece in pieces if piece.ids is None and piece.spans is None]
     marked = [piece for piece in pieces if piece.spans is not None]
     if tokenizer is not None:
@@ -125,11 +125,9 @@ def encode(pieces: list[Piece], tokenizer: Tokenizer | None) -> list[tuple[np.nd
 
 def _after_context(ids: np.ndarray, piece: Piece, tokenizer: Tokenizer) -> np.ndarray:
     (context,) = tokenizer.encode([piece.context])
-    return (
-        ids[len(context) :]
-        if np.array_equal(ids[: len(context)], context)
-        else tokenizer.encode([piece.text])[0]
-    )
+    if np.array_equal(ids[: len(context)], context):
+        return ids[len(context) :]
+    return tokenizer.encode([piece.text])[0]
 
 
 def _with_special_tokens(piece: Piece, tokenizer: Tokenizer | None) -> tuple[np.ndarray, np.ndarray | None]:

@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from meshwright.config.data import DataConfig
-from meshwright.data.corpus.cache import ArrayWriter, Manifest
+from meshwright.data.corpus.cache import ArrayWriter, EntryInfo
 from meshwright.data.corpus.store import Store
 from meshwright.data.read.rows import IGNORE
 from meshwright.errors import InputError
@@ -37,7 +37,7 @@ class Extent:
         return range(int(starts.searchsorted(self.start, "right")) - 1, int(starts.searchsorted(self.stop)))
 
 
-def write_index(folder: Path, extent: Extent, config: DataConfig) -> Manifest:
+def write_index(folder: Path, extent: Extent, config: DataConfig) -> EntryInfo:
     counts = Counter(documents=0, tokens=0, supervised_tokens=0, truncated=0, dropped=0)
     written = 0
     with (

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from meshwright.config.data import Source
+from meshwright.config.data import DataSource
 from meshwright.data.corpus.build import tokenize_files
-from meshwright.data.corpus.cache import Manifest, digest, map_array, open_entry
+from meshwright.data.corpus.cache import EntryInfo, digest, map_array, open_entry
 from meshwright.data.corpus.encode import place
 from meshwright.data.corpus.token_files import index_token_files
 from meshwright.data.progress import announce, progress_bar
@@ -25,7 +25,7 @@ class Store:
     """Rows of tokens, end to end. Row i is `token_starts[i]:token_starts[i + 1]`, and its labels likewise."""
 
     def __init__(
-        self, name: str, source: Source, files: list[Path], folder: Path, manifest: Manifest
+        self, name: str, source: DataSource, files: list[Path], folder: Path, manifest: EntryInfo
     ) -> None:
         self.name, self.folder = name, folder
         self.digest: str = manifest["digest"]
@@ -62,7 +62,9 @@ class Store:
         return place(path, format_of(path, self._source), int(origins[row, 1]))
 
 
-def open_store(source: Source, tokenizer: Tokenizer | None, chat: bool, root: Path, progress: bool) -> Store:
+def open_store(
+    source: DataSource, tokenizer: Tokenizer | None, chat: bool, root: Path, progress: bool
+) -> Store:
     name = source.dataset or Path(source.path or "").name or str(source.path)
     files = find_files(source)
     formats = {format_of(path, source) for path in files}
@@ -81,7 +83,7 @@ def open_store(source: Source, tokenizer: Tokenizer | None, chat: bool, root: Pa
     stamps = _stamps(files)
     folder = root / "tokens" / digest(stamps, reading, encoding)
 
-    def build() -> Manifest:
+    def build() -> EntryInfo:
         with progress_bar(f"Preparing {name}", sum(stamp[1] for stamp in stamps), progress) as report:
             if in_place:
                 manifest = index_token_files(folder, files, source, document_end, report)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from meshwright.config.data import Source
-from meshwright.data.corpus.cache import ArrayWriter, Manifest, content_digest, digest
+from meshwright.config.data import DataSource
+from meshwright.data.corpus.cache import ArrayWriter, EntryInfo, content_digest, digest
 from meshwright.data.read.find import format_of
 from meshwright.data.read.rows import MAX_ID
 from meshwright.errors import InputError
@@ -20,8 +20,12 @@ _LLM_C_MAGIC = {(20240520).to_bytes(4, "little"): "uint16", (20240801).to_bytes(
 
 
 def index_token_files(
-    folder: Path, files: list[Path], source: Source, document_end: int | None, report: Callable[[int], None]
-) -> Manifest:
+    folder: Path,
+    files: list[Path],
+    source: DataSource,
+    document_end: int | None,
+    report: Callable[[int], None],
+) -> EntryInfo:
     content = hashlib.sha256()
     shards, total, max_id, done = [], 0, 0, 0
     with closing(ArrayWriter(folder, ("labels", "token_starts", "label_starts", "origins"), {})) as writer:
@@ -68,7 +72,7 @@ def _npy_layout(path: Path) -> tuple[np.dtype, int, tuple[int, ...]]:
     return array.dtype, array.offset, array.shape
 
 
-def _raw_layout(path: Path, source: Source) -> tuple[np.dtype, int, tuple[int, ...]]:
+def _raw_layout(path: Path, source: DataSource) -> tuple[np.dtype, int, tuple[int, ...]]:
     try:
         with path.open("rb") as file:
             head = file.read(4096)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from meshwright.config.data import Format, Source
+from meshwright.config.data import DataSource, Format
 from meshwright.config.paths import expanded
 from meshwright.config.text import detect_encoding
 from meshwright.errors import InputError
@@ -40,7 +40,7 @@ _FOREIGN = {
 }
 
 
-def find_files(source: Source) -> list[Path]:
+def find_files(source: DataSource) -> list[Path]:
     """The source's files, in the order of their paths."""
     if source.path is None:
         return _dataset_files(source)
@@ -83,7 +83,7 @@ def _folder_files(folder: Path, any_name: bool) -> list[Path]:
     return files
 
 
-def _dataset_files(source: Source) -> list[Path]:
+def _dataset_files(source: DataSource) -> list[Path]:
     try:
         import datasets
     except ImportError:
@@ -98,7 +98,7 @@ def _dataset_files(source: Source) -> list[Path]:
     return [Path(file["filename"]) for file in dataset.cache_files]
 
 
-def format_of(path: Path, source: Source) -> Format:
+def format_of(path: Path, source: DataSource) -> Format:
     return source.format or _FORMATS.get(_suffix(path), "text")
 
 

@@ -31,7 +31,7 @@ _SPELLINGS: tuple[dict[str, str], ...] = (
     {"text": "text"},
     {"prompt": "question", "completion": "answer"},
 )
-# The columns that may go with one of those.
+# The optional columns of a spelling, by the spelling's first column.
 _EXTRAS = {
     "input_ids": {"labels": "labels", "attention_mask": "attention_mask"},
     "instruction": {"input": "input", "context": "context", "history": "history"},
@@ -57,7 +57,7 @@ class Conversation:
     messages: list[Message]
     tools: Any = None
     exchange: bool = False
-    """A prompt and a completion as strings, which can do without a template."""
+    """Whether the row is a prompt and a completion as strings, which need no chat template."""
 
 
 def column_key(name: str) -> str:
@@ -103,7 +103,7 @@ def _columns_used(names: tuple[str, ...], columns: Columns | None, every_kind: b
 
 
 def parse_row(row: Any, columns: Columns | None) -> str | Ids | Conversation:
-    """What a row holds. The caller adds the file and line to an error."""
+    """Read a row as text, ids or a conversation. The caller adds the file and line to an error."""
     if not isinstance(row, dict):
         raise InputError(f'a row must be an object such as {{"text": "..."}}, not {_show(row)}')
     present = [name for name, value in row.items() if value is not None]
@@ -208,7 +208,7 @@ def _integers(value: Any, column: str) -> np.ndarray:
 
 
 def _listed(value: Any, column: str) -> list[Any]:
-    """A list, which a CSV cell holds as JSON."""
+    """The value as a list. A string, such as a CSV cell, is parsed as JSON."""
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""What training asks of a tokenizer."""
+"""The interface that every tokenizer implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -40,7 +40,7 @@ class Tokenizer(ABC):
     start_id: int | None = None
     """The id that every plain document begins with, if this tokenizer adds one."""
     fingerprint: str
-    """Changes whenever the ids of some row could."""
+    """A hash of everything that decides a row's ids."""
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:

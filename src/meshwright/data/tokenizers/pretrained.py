@@ -30,10 +30,7 @@ class PretrainedTokenizer(Tokenizer):
         self._backend.encode_special_tokens = bool(source.split_special_tokens)
         self.vocab_size = max(self._backend.get_vocab().values()) + 1
         self.bos_id, self.eos_id, self.pad_id = source.bos_token_id, source.eos_token_id, source.pad_token_id
-        if (
-            self._backend.encode("").ids[:1] == [self.bos_id]
-            and self._backend.encode("a").ids[0] == self.bos_id
-        ):
+        if all(self._backend.encode(text).ids[:1] == [self.bos_id] for text in ("", "a")):
             self.start_id = self.bos_id
         self.has_chat_template = bool(source.chat_template)
         self._template = ChatTemplate(source) if self.has_chat_template else None
@@ -110,7 +107,7 @@ def load_pretrained(name: str, revision: str | None) -> PretrainedTokenizer:
 
 
 def _hub_answers(name: str, revision: str | None) -> bool:
-    """Asked once, because the library retries each file for many seconds before it turns to its cache."""
+    """Whether the Hub answers. Without this check, the library retries each file for many seconds."""
     url = huggingface_hub.hf_hub_url(name, "tokenizer_config.json", revision=revision)
     try:
         huggingface_hub.get_hf_file_metadata(url, timeout=HUB_TIMEOUT_SEC)
