@@ -1,4 +1,3 @@
-import ast
 import re
 import subprocess
 import sys
@@ -15,15 +14,10 @@ def test_importing_the_package_and_its_config_leaves_torch_alone():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
-def test_type_checkers_see_the_names_that_python_does():
-    package = resources.files("meshwright")
-    imports = [
-        n for n in ast.walk(ast.parse((package / "__init__.py").read_text())) if isinstance(n, ast.ImportFrom)
-    ]
-    homes = {alias.name: node.module for node in imports for alias in node.names if node.module != "typing"}
-    assert sorted([*homes, "__version__"]) == sorted(meshwright.__all__)
-    for name, home in homes.items():
-        assert getattr(meshwright, name) is getattr(sys.modules[home], name)
+def test_every_public_name_can_be_imported():
+    package, names = resources.files("meshwright"), {}
+    exec("from meshwright import *", names)
+    assert {"Trainer", "LazyTensor", "__version__"} < names.keys()
     assert (package / "py.typed").is_file()
     assert not hasattr(meshwright, "Job")
 

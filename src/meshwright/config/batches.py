@@ -25,7 +25,7 @@ class BatchPlan:
 
 
 def share(total: int, parts: int, index: int) -> range:
-    """Part `index` of `total` things cut into runs whose lengths differ by at most one."""
+    """Cut `range(total)` into `parts` whose lengths differ by at most one, and return part `index`."""
     size, extra = divmod(total, parts)
     start = index * size + min(index, extra)
     return range(start, start + size + (index < extra))

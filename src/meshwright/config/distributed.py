@@ -1,5 +1,6 @@
 """The `[distributed]` section and the arithmetic of the mesh."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field, ValidationInfo, field_validator
@@ -9,6 +10,7 @@ from meshwright.errors import InputError
 
 AUTO = -1
 MAX_RANKS = 2**20
+_AXES = ("pp", "dp_replicate", "dp_shard", "cp", "tp")
 DType = Literal["float32", "bfloat16"]
 PipelineSchedule = Literal["gpipe", "1f1b", "interleaved_1f1b", "interleaved_zero_bubble", "zbv"]
 
@@ -19,7 +21,7 @@ def divisors(number: int) -> list[int]:
 
 
 def either(values: list[int]) -> str:
-    """`[1, 3, 9]` as "1, 3 or 9"."""
+    """Write `[1, 3, 9]` as "1, 3 or 9"."""
     *rest, last = map(str, values)
     return f"{', '.join(rest)} or {last}" if rest else last
 
@@ -78,12 +80,12 @@ class DistributedConfig(Section):
 
     @property
     def dp(self) -> int:
-        """Ranks that read different sequences. Meaningful once resolved."""
+        """Ranks that read different sequences. Call `resolve` first."""
         return self.dp_replicate * self.dp_shard
 
     @property
     def world_size(self) -> int:
-        """Meaningful once resolved."""
+        """The number of ranks. Call `resolve` first."""
         return self.pp * self.dp * self.cp * self.tp
 
     @property
@@ -101,13 +103,13 @@ class DistributedConfig(Section):
         return self.pp * self.stages_per_rank
 
     def rank_of_stage(self, stage: int) -> int:
-        """Stages go round the pipeline ranks, but under `zbv` there and back."""
+        """The pipeline rank that runs a stage. Ranks take turns, and under `zbv` go up and then down."""
         if self.pp_schedule == "zbv" and stage >= self.pp:
             return 2 * self.pp - 1 - stage
         return stage % self.pp
 
     def describe(self) -> str:
-        degrees = {name: getattr(self, name) for name in ("pp", "dp_replicate", "dp_shard", "cp", "tp")}
+        degrees = {name: getattr(self, name) for name in _AXES}
         text = " × ".join(f"{name} {size}" for name, size in degrees.items() if size != 1) or "one process"
         if self.ep > 1:
             text += f", ep {self.ep}"
@@ -124,11 +126,9 @@ class DistributedConfig(Section):
     def _resolve_data_degrees(self, world_size: int) -> dict[str, int]:
         if self.dp_shard == self.dp_replicate == AUTO:
             raise InputError("distributed.dp_shard and dp_replicate are both -1; give one of them a number.")
-        degrees = {name: getattr(self, name) for name in ("pp", "dp_replicate", "dp_shard", "cp", "tp")}
+        degrees = {name: getattr(self, name) for name in _AXES}
         automatic = next((name for name, size in degrees.items() if size == AUTO), None)
-        product = 1
-        for size in degrees.values():
-            product *= abs(size)
+        product = math.prod(abs(size) for size in degrees.values())
         if automatic and world_size % product == 0:
             return {automatic: world_size // product}
         if product == world_size:

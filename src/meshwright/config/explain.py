@@ -1,4 +1,4 @@
-"""Turning pydantic's findings into messages that name the key and what would work."""
+"""Turning pydantic's errors into messages that name the key and what would work."""
 
 import re
 import typing
@@ -20,7 +20,7 @@ def validate(root: type[Model], values: dict[str, Any]) -> Model:
         for found in error.errors():
             key, text = _explain(root, values, found)
             problems.setdefault(key, []).append(text)
-    # A union fails once for each of its members; a finding inside the value is the one that matters.
+    # A union fails once for each of its members; an error inside the value is the one that matters.
     lines = [
         f"{key}{'; or '.join(dict.fromkeys(texts))}"
         for key, texts in problems.items()

@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError
 from meshwright.config.section import Number, Positive, Section
 from meshwright.errors import InputError
 
-# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name that a device's contains is taken.
+# Dense bfloat16 TFLOP/s from the makers' data sheets. A device gets the first entry in its name.
 PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
@@ -36,14 +36,14 @@ class Hardware(Section):
     memory_gb: Figure
     memory_gb_per_s: Figure
     link_gb_per_s: Figure
-    """From one device to the others of its node, all links together."""
+    """The rate from one device to the others of its node, all links together."""
     network_gb_per_s: Figure
-    """Out of the node, for each device."""
+    """The rate out of the node, for each device."""
     gpus_per_node: Positive = 8
     sustained: Annotated[Number, Field(ge=0.01, le=1)] = 0.78
     """The share of `tflops` that large products keep up, at the clock that the power limit allows."""
     float8_speedup: Annotated[Number, Field(ge=1, le=16)] = 1
-    """The float8 peak over `tflops`."""
+    """The peak in float8, divided by `tflops`."""
     accelerator: bool = True
     """Off for a CPU, where `auto` means float32 and no compilation."""
 
@@ -75,7 +75,7 @@ def data_sheet_flops(device_name: str) -> float | None:
 
 
 def read_hardware(name: str) -> Hardware:
-    """A preset, or a TOML file of `Hardware`'s keys, which may start from a `preset`."""
+    """Read a preset, or a TOML file of `Hardware`'s keys, which may start from a `preset`."""
     if name.lower() in PRESETS:
         return PRESETS[name.lower()]
     if not name.endswith(".toml"):

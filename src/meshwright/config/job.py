@@ -1,4 +1,4 @@
-"""The typed job: the whole, and each section that has no file of its own."""
+"""The typed job: `Config`, and each section that has no file of its own."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -91,14 +91,14 @@ class TrainConfig(Section):
 
 
 class ParameterGroup(Section):
-    """Other settings for some weights."""
+    """Weights that have a learning rate or weight decay of their own."""
 
     match: Pattern
     """A name pattern. A weight belongs to the first group that matches it."""
     lr: NonNegative | None = None
     """The peak learning rate of these weights."""
     weight_decay: NonNegative | None = None
-    """Their decay, also if they are norms or biases."""
+    """The weight decay of these weights, also if they are norms or biases."""
 
 
 class OptimizerConfig(Section):
@@ -174,9 +174,9 @@ class CodeConfig(Section):
     schedule: Reference | None = None
     """A function from an optimizer and the total steps to a torch scheduler."""
     callbacks: list[Reference] = []
-    """`Callback`s."""
+    """Your `Callback` objects."""
     trackers: list[Reference] = []
-    """`Tracker`s."""
+    """Your `Tracker` objects."""
     path: str = "."
     """Where modules are looked for first. In a job file, the file's own folder by default."""
 

@@ -13,7 +13,7 @@ class LogConfig(Section):
     every: Positive = 1
     """Steps over which a task's metrics accumulate. The loss is logged at every step."""
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
-    """Who gets each line of `metrics.jsonl` too. Each needs the extra of its name."""
+    """The services that also get each line of `metrics.jsonl`. Each needs the extra of its name."""
     project: str | None = Field(None, min_length=1)
     """The project in Weights & Biases, or the experiment in MLflow. Default: that library's own."""
     name: str | None = Field(None, min_length=1)
@@ -26,7 +26,7 @@ class ProfileConfig(Section):
     """Traces for Perfetto."""
 
     every: Positive | None = None
-    """Steps from one window to the next. One also opens after a resume. Leave it out to trace nothing."""
+    """Steps between traced windows. A window also opens after a resume. Leave it out to trace nothing."""
     warmup: Count = 1
     """Steps at the start of a window that are not recorded."""
     active: Positive = 2

@@ -5,5 +5,5 @@ from pathlib import Path
 
 
 def expanded(path: str | Path) -> Path:
-    """With `~` expanded. `~name` stays as it is if there is no such user, as in a shell."""
+    """The path with `~` expanded. `~name` stays as it is if there is no such user, as in a shell."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (`Path.expanduser` would raise)

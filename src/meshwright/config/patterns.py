@@ -7,7 +7,7 @@ from meshwright.errors import InputError, nearest
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether a pattern, which may hold wildcards, matches a run of the name's dotted parts."""
+    """Whether a pattern, which may hold wildcards, matches consecutive dotted parts of the name."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 

@@ -20,7 +20,7 @@ Fraction = Annotated[Number, Field(ge=0, le=1)]
 
 
 class Section(BaseModel):
-    """Immutable and strict about keys. The docstring under a field is its entry in the config reference."""
+    """A section is immutable and refuses unknown keys. A field's docstring goes into the config reference."""
 
     model_config = ConfigDict(
         frozen=True,

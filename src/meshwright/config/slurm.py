@@ -38,7 +38,7 @@ class SlurmConfig(Section):
     qos: Line | None = None
     """The quality of service."""
     nodes: Positive = 1
-    """How many nodes."""
+    """The number of nodes."""
     gpus_per_node: Count = 0
     """GPUs on each node. Each gets a rank."""
     ranks_per_node: Positive | None = None
@@ -46,7 +46,7 @@ class SlurmConfig(Section):
     cpus_per_node: Positive | None = None
     """Cores that a node's ranks share. Default: 8 for each GPU, or 4 for each rank without GPUs."""
     time: str | None = None
-    """The limit of each turn in the queue: minutes, `"HH:MM:SS"` or `"D-HH:MM:SS"`."""
+    """The time limit of each allocation: minutes, `"HH:MM:SS"` or `"D-HH:MM:SS"`."""
     margin_sec: Annotated[Positive, Field(le=65535)] = 180
     """How long before the time limit a job saves and stops. Holds for any job under Slurm."""
     max_requeues: Count = 10

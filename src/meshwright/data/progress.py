@@ -1,4 +1,4 @@
-"""Showing how far preparation is: a bar on a terminal, and plain lines in a log."""
+"""Showing the progress of preparing data: a bar on a terminal, and plain lines in a log."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ LINE_EVERY_SEC = 10
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal: control characters, and those it cannot show, are spelled out."""
+    """Escape control characters, and characters that the terminal's encoding cannot show."""
     text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
@@ -22,7 +22,7 @@ def announce(text: str, shown: bool) -> None:
 
 @contextmanager
 def progress_bar(title: str, total_bytes: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the bytes that are done."""
+    """Yield a function that the caller calls with the number of bytes that are done."""
     if shown and sys.stderr.isatty():
         from rich import console, progress
 

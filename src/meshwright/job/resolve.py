@@ -289,7 +289,7 @@ def _length(config: Config, datasets: Datasets) -> tuple[int, int]:
         pairs = zip(datasets.corpus.train, datasets.weights, strict=True)
         steps = math.ceil(train.tokens / size / sum(w * s.stats.tokens / len(s) for s, w in pairs) - 1e-9)
         return max(steps, 1), max(steps, 1) * size
-    if datasets.is_stream:
+    if datasets.has_iterable:
         raise InputError("An iterable dataset has no length, so the run needs train.steps.")
     samples = math.ceil((train.epochs or 1) * sum(map(len, datasets.sources)) - 1e-9) or 1
     return -(-samples // size), samples

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from meshwright.data.batches.order import Order
+from meshwright.data.batches.order import DataOrder
 from meshwright.errors import InputError
 from meshwright.runtime.mesh import Axis
 
@@ -35,7 +35,7 @@ class Sampler:
         return max(self.steps - self.start, 0)
 
     def __iter__(self) -> Iterator[list[int]]:
-        order, size = Order([self.samples], [1.0], self.seed, self.shuffle), self.global_batch_size
+        order, size = DataOrder([self.samples], [1.0], self.seed, self.shuffle), self.global_batch_size
         rows = size // self.dp.size
         for done in range(self.start, self.steps):
             picks, _ = order.take((done * size + self.dp.rank * rows,), rows)

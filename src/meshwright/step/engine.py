@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from meshwright.config.batches import plan_batches
-from meshwright.data.batches.loader import Batch, Loader, sequential_draws, training_draws
-from meshwright.data.batches.order import Order, Position
+from meshwright.data.batches.loader import Batch, Loader, sequential_indices, training_indices
+from meshwright.data.batches.order import DataOrder, Position
 from meshwright.errors import InputError
 from meshwright.job.build import build_model
 from meshwright.job.frozen import build_reference
@@ -62,13 +62,13 @@ class Engine:
     def batches(self, last_step: int) -> Iterator[Batch]:
         """The batches of the steps from the next one to `last_step`."""
         datasets, train = self.resolved.datasets, self.config.train
-        shuffle = self.config.data.shuffle and not datasets.is_stream
-        order = Order([len(source) for source in datasets.sources], datasets.weights, train.seed, shuffle)
+        shuffle = self.config.data.shuffle and not datasets.has_iterable
+        order = DataOrder([len(source) for source in datasets.sources], datasets.weights, train.seed, shuffle)
         sizes = (
             min(train.global_batch_size, self.resolved.total_samples - done * train.global_batch_size)
             for done in range(self.progress.step, last_step)
         )
-        return self._loader(datasets.sources).batches(training_draws(order, self.progress.position, sizes))
+        return self._loader(datasets.sources).batches(training_indices(order, self.progress.position, sizes))
 
     def _loader(self, sources: Sequence[Any]) -> Loader:
         return Loader(
@@ -111,7 +111,7 @@ class Engine:
     def finish_step(self, batch: Batch, totals: Totals) -> dict[str, Any]:
         """Move on to the next step, and return this one's line of metrics."""
         progress, provider, applied = self.progress, self.model.provider, totals.is_applied
-        progress.step, progress.position = progress.step + 1, batch.draw.position
+        progress.step, progress.position = progress.step + 1, batch.indices.position
         progress.tokens += totals.tokens
         for buffer, before in () if totals.is_finite else self._buffers_before:
             buffer.copy_(before)  # A running mean that took in a NaN would keep it for good.
@@ -138,7 +138,7 @@ class Engine:
 
     def _contents(self, batch: Batch) -> str:
         by_source: dict[int, list[int]] = {}
-        for source, index in batch.draw.picks:
+        for source, index in batch.indices.picks:
             by_source.setdefault(source, []).append(index)
         sources = self.resolved.datasets.sources
         return "; ".join(
@@ -177,7 +177,7 @@ class Engine:
 
     def _in_order(self, dataset: Any) -> Iterator[Batch]:
         return self._loader([dataset]).batches(
-            sequential_draws(len(dataset), self.config.train.global_batch_size)
+            sequential_indices(len(dataset), self.config.train.global_batch_size)
         )
 
 

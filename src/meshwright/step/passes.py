@@ -175,7 +175,7 @@ class _Work:
         real = real if index is None else real[self._batch.micro_batches[index].rows]
         self._metrics.focus(real if self._passes.counts else None)
         seed = self._passes.resolved.config.train.seed
-        parts = self._whole.mode, self._whole.step, self._batch.draw.first, self._runtime.mesh.dp.rank
+        parts = self._whole.mode, self._whole.step, self._batch.indices.first, self._runtime.mesh.dp.rank
         seed_torch(self._runtime.device, seed, *parts, -1 if index is None else index, place)
 
     def _prepared(self, index: int) -> tuple[Any, Context, Any]:

@@ -201,7 +201,7 @@ def _digests(engine: Engine, batch: Batch) -> set[tuple[int, str]]:
     mine = set()
     for micro_batch in batch.micro_batches:
         for row, place in enumerate(micro_batch.places, micro_batch.rows.start):
-            digest = hashlib.sha256(repr(batch.draw.picks[place]).encode())
+            digest = hashlib.sha256(repr(batch.indices.picks[place]).encode())
             for tensor in tensors_in(batch.data) if engine.resolved.datasets.corpus else ():
                 digest.update(tensor[row].numpy().tobytes())
             mine.add((place, digest.hexdigest()))

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from meshwright.data.corpus.corpus import Corpus
-from meshwright.data.read.rows import IGNORE
+from meshwright.data.corpus.sequences import PADDING
 from meshwright.errors import InputError
 
 
@@ -21,39 +21,41 @@ class Data:
     eval: Any = None
     """A dataset, or a dict of named ones."""
     collate: Callable[[list[Any]], Any] = default_collate
-    """From a list of samples to a tree whose tensors have one row for each."""
+    """A function from a list of samples to a batch, whose tensors have one row for each sample."""
     workers: int = 0
     """Processes on each rank that prepare batches ahead. With 0, a batch is made when it is needed."""
 
 
 @dataclass(frozen=True)
 class Datasets:
+    """The sources of a mixture with their weights, and the held-out sets by name."""
+
     sources: Sequence[Any]
     weights: Sequence[float]
     eval: Mapping[str, Any]
     collate: Callable[[list[Any]], Any]
     workers: int = 0
     corpus: Corpus | None = None
-    """Set for the built-in data, whose samples use no randomness and can be blanked."""
+    """The built-in data, or None for a user's. Its samples use no randomness, and padding can be filler."""
     identity: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def is_stream(self) -> bool:
-        return any(isinstance(source, Stream) for source in self.sources)
+    def has_iterable(self) -> bool:
+        return any(isinstance(source, IndexedIterable) for source in self.sources)
 
     def filler(self, sample: Any) -> Any:
         """A row that stands in for a missing one: padding, or for a user's data a copy of a real sample."""
         if self.corpus is None:
             return sample
-        return {key: np.full_like(row, IGNORE if key == "targets" else 0) for key, row in sample.items()}
+        return {key: np.full_like(row, PADDING[key]) for key, row in sample.items()}
 
 
-class Stream:
-    """An iterable, indexed by its items' count and started again when it ends. Going back replays it."""
+class IndexedIterable:
+    """Gives an iterable an index. The iterable starts again when it ends, or to reach an earlier item."""
 
     def __init__(self, iterable: Iterable[Any]) -> None:
         self._iterable = iterable
-        self._items: Iterator[Any] = iter(())
+        self._items = self._repeat()
         self._index, self._item = -1, None
 
     def __len__(self) -> int:
@@ -65,22 +67,18 @@ class Stream:
 
     def __getitem__(self, index: int) -> Any:
         if index < self._index:
-            self._items, self._index = iter(()), -1
+            self._items, self._index = self._repeat(), -1
         while self._index < index:
-            try:
-                self._item = next(self._items)
-                self._index += 1
-            except StopIteration:
-                self._restart()
+            self._item = next(self._items)
+            self._index += 1
         return self._item
 
-    def _restart(self) -> None:
-        self._items = iter(self._iterable)
-        try:
-            self._item = next(self._items)
-        except StopIteration:
-            raise InputError(f"The iterable dataset has no more items after {self._index + 1}.") from None
-        self._index += 1
+    def _repeat(self) -> Iterator[Any]:
+        while True:
+            before = self._index
+            yield from self._iterable
+            if self._index == before:
+                raise InputError(f"The iterable dataset has no more items after {self._index + 1}.")
 
 
 def is_indexed(dataset: Any) -> bool:
@@ -97,7 +95,7 @@ def from_corpus(corpus: Corpus) -> Datasets:
 
 
 def from_user(data: Any) -> Datasets:
-    """`data` is a `Data`, or just a dataset to train on."""
+    """Check a user's data, which is a `Data` or just a dataset to train on."""
     data = data if isinstance(data, Data) else Data(data)
     if data.workers < 0:
         raise InputError(f"Data.workers={data.workers} must be 0 or more.")
@@ -111,8 +109,10 @@ def from_user(data: Any) -> Datasets:
             )
         if is_indexed(dataset) and len(dataset) == 0:
             raise InputError(f"The dataset {type(dataset).__name__} is empty.")
-    sources = [] if data.train is None else [data.train if is_indexed(data.train) else Stream(data.train)]
-    if data.workers and sources and isinstance(sources[0], Stream):
+    sources = (
+        [] if data.train is None else [data.train if is_indexed(data.train) else IndexedIterable(data.train)]
+    )
+    if data.workers and sources and isinstance(sources[0], IndexedIterable):
         raise InputError(f"Data.workers={data.workers} needs a dataset with a length; use 0 for an iterable.")
     held_out = {name: dataset if is_indexed(dataset) else list(dataset) for name, dataset in held_out.items()}
     identity = {"data.train length": [len(source) for source in sources]}

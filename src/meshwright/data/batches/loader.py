@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from meshwright.config.batches import BatchPlan
-from meshwright.data.batches.datasets import Datasets, Stream
-from meshwright.data.batches.order import Order, Pick, Position
+from meshwright.data.batches.datasets import Datasets, IndexedIterable
+from meshwright.data.batches.order import DataOrder, Pick, Position
 from meshwright.errors import InputError
 from meshwright.runtime.seeds import seed_host
 from meshwright.runtime.transfer import pinned
@@ -27,24 +27,24 @@ _Plain = str | bytes | int | float | None
 
 
 @dataclass(frozen=True)
-class Draw:
-    """One global batch, by reference."""
+class BatchIndices:
+    """The source and index of each sample in a global batch."""
 
     picks: list[Pick]
     first: int
-    """How many samples came before."""
+    """The number of samples in all earlier batches."""
     position: Position = ()
-    """Where the order stands afterwards."""
+    """The position in the data order after this batch."""
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     rows: slice
-    """Its rows in the rank's batch: first the real ones, then filler."""
+    """The rows of the rank's batch that belong to this micro-batch. Real rows come before filler."""
     places: range
     """The real rows' places in the global batch."""
     prepared: Any = None
-    """What the prefetch thread made of its rows."""
+    """The result of `Loader.prepare` for these rows."""
 
     @property
     def size(self) -> int:
@@ -53,9 +53,9 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Batch:
-    """What one rank has of a global batch. `data` is the collated tree, on the host."""
+    """One rank's share of a global batch. `data` holds the collated samples, on the host."""
 
-    draw: Draw
+    indices: BatchIndices
     data: Any
     micro_batches: list[MicroBatch]
 
@@ -69,7 +69,7 @@ class Batch:
 
 
 def take_rows(tree: Any, rows: slice | int, total: int, strict: bool = True) -> Any:
-    """Some rows of a tree that holds `total`. Without `strict`, a tensor of another length is shared."""
+    """Select from a batch of `total` rows. A tensor of another length is kept whole, unless `strict`."""
     if isinstance(tree, torch.Tensor | np.ndarray):
         if tree.ndim and len(tree) == total:
             return tree[rows]
@@ -95,7 +95,7 @@ def holds_tensors(tree: Any) -> bool:
 
 
 def _is_column(tree: Any, total: int) -> bool:
-    """Whether it has a plain value, list or dict for each sample."""
+    """Whether `tree` is a list with one plain value, list or dict for each sample."""
     if not isinstance(tree, list | tuple) or len(tree) != total or hasattr(tree, "_fields"):
         return False
     # torch's default collate turns samples of several strings into a list of tuples, each a column.
@@ -103,7 +103,7 @@ def _is_column(tree: Any, total: int) -> bool:
 
 
 def map_batch(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    """Change every tensor, also in dataclasses and in mappings such as Transformers' `BatchEncoding`."""
+    """Apply `function` to every tensor, also inside dataclasses and mappings such as `BatchEncoding`."""
     if isinstance(tree, torch.Tensor):
         return function(tree)
     return _map_branches(lambda branch: map_batch(function, branch), tree)
@@ -120,17 +120,17 @@ def _map_branches(function: Callable[[Any], Any], tree: Any) -> Any:
     return tree
 
 
-def training_draws(order: Order, position: Position, sizes: Iterable[int]) -> Iterator[Draw]:
+def training_indices(order: DataOrder, position: Position, sizes: Iterable[int]) -> Iterator[BatchIndices]:
     for size in sizes:
         first = sum(position)
         picks, position = order.take(position, size)
-        yield Draw(picks, first, position)
+        yield BatchIndices(picks, first, position)
 
 
-def sequential_draws(samples: int, size: int) -> Iterator[Draw]:
-    """Each sample once, in order."""
+def sequential_indices(samples: int, size: int) -> Iterator[BatchIndices]:
+    """Batches that take each sample once, in order."""
     for first in range(0, samples, size):
-        yield Draw([(0, index) for index in range(first, min(first + size, samples))], first)
+        yield BatchIndices([(0, index) for index in range(first, min(first + size, samples))], first)
 
 
 @dataclass(frozen=True)
@@ -142,63 +142,62 @@ class Loader:
     seed: int
     device: torch.device
     prepare: Callable[[Any], Any] = lambda rows: None
-    """Called in the prefetch thread with each micro-batch's rows."""
+    """A function that the prefetch thread calls with each micro-batch's rows."""
 
-    def batches(self, draws: Iterable[Draw]) -> Iterator[Batch]:
+    def batches(self, steps: Iterable[BatchIndices]) -> Iterator[Batch]:
         if self.datasets.workers:
-            loader: Any = self  # torch only indexes it.
             yield from DataLoader(
-                loader,
-                None,
-                sampler=draws,
+                cast(Any, self),  # torch needs only `__getitem__`.
+                batch_size=None,
+                sampler=steps,
                 num_workers=self.datasets.workers,
                 collate_fn=_unchanged,
                 worker_init_fn=_start_worker,
                 generator=torch.Generator(),
             )
         elif self.datasets.corpus is None:  # A thread would share the random generators with the step.
-            yield from map(self.__getitem__, draws)
+            yield from map(self.__getitem__, steps)
         else:
             with ThreadPoolExecutor(1, "prefetch") as pool:
                 ahead: deque[Any] = deque()
-                for draw in draws:
-                    ahead.append(pool.submit(self._prefetched, draw))
+                for indices in steps:
+                    ahead.append(pool.submit(self._prefetched, indices))
                     if len(ahead) > _AHEAD:
                         yield ahead.popleft().result()
                 yield from (future.result() for future in ahead)
 
-    def _prefetched(self, draw: Draw) -> Batch:
-        batch = self[draw]
+    def _prefetched(self, indices: BatchIndices) -> Batch:
+        batch = self[indices]
         data = {key: pinned(rows, self.device) for key, rows in batch.data.items()}
         parts = [
             replace(part, prepared=self.prepare(take_rows(data, part.rows, batch.size)))
             for part in batch.micro_batches
         ]
-        return Batch(draw, data, parts)
+        return Batch(indices, data, parts)
 
-    def __getitem__(self, draw: Draw) -> Batch:
-        dealt = self.plan.deal(len(draw.picks), self.rank)
-        samples = {place: self._sample(draw, place) for places in dealt for place in places}
-        some = next(iter(samples.values())) if samples else self._sample(draw, 0)
+    def __getitem__(self, indices: BatchIndices) -> Batch:
+        dealt = self.plan.deal(len(indices.picks), self.rank)
+        samples = {place: self._sample(indices, place) for places in dealt for place in places}
+        template = next(iter(samples.values())) if samples else self._sample(indices, 0)
         rows: list[Any] = []
         micro_batches = []
         for places in dealt:
             size = self.plan.rows if self.plan.fixed_shape else max(len(places), 1)
             micro_batches.append(MicroBatch(slice(len(rows), len(rows) + size), places))
             rows += [samples[place] for place in places]
-            rows += [self.datasets.filler(some) for _ in range(size - len(places))]
-        return Batch(draw, self.datasets.collate(rows), micro_batches)
+            rows += [self.datasets.filler(template) for _ in range(size - len(places))]
+        return Batch(indices, self.datasets.collate(rows), micro_batches)
 
-    def _sample(self, draw: Draw, place: int) -> Any:
-        source, index = draw.picks[place]
+    def _sample(self, indices: BatchIndices, place: int) -> Any:
+        source, index = indices.picks[place]
         dataset = self.sources[source]
         if self.datasets.corpus is not None:
             return dataset[index]
-        # Random augmentation must not depend on which rank reads the sample. A stream's ranks each read
-        # through different stretches, so its items are seeded one by one.
-        first = dataset.next_index(index) if isinstance(dataset, Stream) else index
+        # Random augmentation must not depend on which rank reads the sample. A rank also reads the
+        # items of an iterable that other ranks use, so each item that it passes is seeded too.
+        first = dataset.next_index(index) if isinstance(dataset, IndexedIterable) else index
         for current in range(first, index + 1):
-            seed_host(self.seed, "sample", draw.first + place - (index - current))
+            seed_host(self.seed, "sample", indices.first + place - (index - current))
             sample = dataset[current]
         return sample
 
@@ -208,12 +207,12 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start_worker(_: int) -> None:
-    gc.enable()  # The loop turns it off, and collects only in its own process.
-    _outlive_preemption()
+    gc.enable()  # The loop turns the collector off, and runs it only in its own process.
+    _ignore_outside_sigterm()
 
 
-def _outlive_preemption() -> None:
-    """Slurm sends SIGTERM to the workers too, while their rank still has to save. Only the rank's counts."""
+def _ignore_outside_sigterm() -> None:
+    """Ignore SIGTERM unless the parent rank sent it. Slurm signals workers while the rank has to save."""
 
     def listen() -> None:
         while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 Position = tuple[int, ...]
-"""The samples taken so far from each source. It is all the state that a loader has."""
+"""The samples taken so far from each source. A loader has no other state."""
 Pick = tuple[int, int]
 """A source, and a sample's index in it."""
 
 
 @dataclass(frozen=True)
-class Order:
+class DataOrder:
     sizes: Sequence[int]
     weights: Sequence[float]
     """Each source's share of the samples. They sum to 1."""

@@ -19,13 +19,14 @@ from meshwright.errors import InputError
 
 BLOCK_SEGMENTS = 1 << 16
 
-# First token, length, positions that have a next token, and first label (-1: the tokens themselves).
+# A row, or a part of one, in a sequence: its first token, its length, its number of targets, and its first
+# label, which is -1 if the tokens are their own labels.
 Segment = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
 class Extent:
-    """A range of a store's tokens. Its ends are ends of rows, except in plain text."""
+    """A range of a store's tokens. It starts and stops between rows, except in plain text."""
 
     store: Store
     start: int
@@ -42,11 +43,12 @@ def write_index(folder: Path, extent: Extent, config: DataConfig) -> EntryInfo:
     written = 0
     with (
         closing(ArrayWriter(folder, ("segments", "sequence_starts"), {})) as writer,
-        # Read, not mapped: a pass through a map would count every label in this process's memory.
+        # The labels are read and not mapped, because a pass through a map counts them all as memory in use.
         (extent.store.folder / "labels.bin").open("rb") as labels,
     ):
         writer.append("sequence_starts", [0])
-        for block in _blocks(_segments(extent, labels, config, counts)):
+        segments = _segments(extent, labels, config, counts)
+        while block := list(itertools.islice(segments, BLOCK_SEGMENTS)):
             lengths = [segment[1] for segment in block]
             groups = best_fit(lengths, config.seq_len) if config.pack else [[i] for i in range(len(block))]
             writer.append("segments", np.ravel([block[index] for group in groups for index in group]))
@@ -54,11 +56,6 @@ def write_index(folder: Path, extent: Extent, config: DataConfig) -> EntryInfo:
             written += len(block)
         writer.sync()
     return {"counts": dict(counts)}
-
-
-def _blocks(segments: Iterator[Segment]) -> Iterator[list[Segment]]:
-    while block := list(itertools.islice(segments, BLOCK_SEGMENTS)):
-        yield block
 
 
 def _segments(

@@ -13,6 +13,7 @@ from meshwright.data.read.rows import IGNORE
 from meshwright.errors import InputError
 
 Arrays = dict[str, np.ndarray]
+PADDING = {"input_ids": 0, "position_ids": 0, "attention_mask": 0, "targets": IGNORE}
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class Stats:
     """Rows that are left out: empty ones, and over-long ones that are dropped or would keep no target."""
 
 
-class _Windows:
-    """Plain text as one stream, cut every `seq_len` tokens."""
+class _CutText:
+    """Sequences of plain text: the documents are joined, and cut every `seq_len` tokens."""
 
     def __init__(self, extent: Extent, seq_len: int) -> None:
         self.extent, self.seq_len = extent, seq_len
@@ -54,8 +55,8 @@ class _Windows:
         return length
 
 
-class _Bins:
-    """Rows placed whole, as an index says."""
+class _WholeRows:
+    """Sequences of whole rows, which are placed by a cached index."""
 
     def __init__(self, extent: Extent, config: DataConfig) -> None:
         self.extent = extent
@@ -71,14 +72,12 @@ class _Bins:
 
     def fill(self, index: int, out: Arrays) -> int:
         store, at = self.extent.store, 0
-        for start, length, targets, label in self._segments[
-            self._starts[index] : self._starts[index + 1]
-        ].tolist():
+        segments = self._segments[self._starts[index] : self._starts[index + 1]]
+        for start, length, targets, label in segments.tolist():
             tokens = store.tokens(start, start + targets + 1)
             out["input_ids"][at : at + length] = tokens[:length]
-            out["targets"][at : at + targets] = (
-                tokens[1:] if label < 0 else store.labels[label + 1 : label + length]
-            )
+            following = tokens[1:] if label < 0 else store.labels[label + 1 : label + length]
+            out["targets"][at : at + targets] = following
             out["position_ids"][at : at + length] = np.arange(length)
             at += length
         return at
@@ -94,9 +93,9 @@ class Sequences:
     def __init__(self, name: str, extents: Sequence[Extent], config: DataConfig) -> None:
         self.name, self.seq_len = name, config.seq_len
         self._parts = [
-            _Windows(extent, config.seq_len)
+            _CutText(extent, config.seq_len)
             if config.pack and not len(extent.store.labels)
-            else _Bins(extent, config)
+            else _WholeRows(extent, config)
             for extent in extents
         ]
         *kept, dropped = map(sum, zip(*(astuple(part.stats) for part in self._parts), strict=True))
@@ -119,9 +118,6 @@ class Sequences:
             if index < part.count:
                 break
             index -= part.count
-        out = {
-            key: np.zeros(self.seq_len, np.int64) for key in ("input_ids", "position_ids", "attention_mask")
-        }
-        out["targets"] = np.full(self.seq_len, IGNORE, np.int64)
+        out = {key: np.full(self.seq_len, value, np.int64) for key, value in PADDING.items()}
         out["attention_mask"][: part.fill(index, out)] = 1
         return out

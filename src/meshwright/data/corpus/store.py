@@ -22,7 +22,7 @@ MAX_OPEN_SHARDS = 64
 
 
 class Store:
-    """Rows of tokens, end to end. Row i is `token_starts[i]:token_starts[i + 1]`, and its labels likewise."""
+    """The rows of one source. Row i has the tokens `token_starts[i]:token_starts[i + 1]`; labels likewise."""
 
     def __init__(
         self, name: str, source: DataSource, files: list[Path], folder: Path, manifest: EntryInfo
@@ -54,7 +54,7 @@ class Store:
         return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.int64, casting="unsafe")
 
     def origin(self, row: int) -> str:
-        """Where a row came from, for a message."""
+        """The file and line that a row came from, as an error message names them."""
         origins = map_array(self.folder / "origins.bin").reshape(-1, 2)
         if not len(origins):
             return f"{self.name}, document {row + 1}"

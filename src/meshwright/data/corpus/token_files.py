@@ -1,4 +1,4 @@
-"""Files of token ids, which stay where they are. One pass finds their documents and their largest id."""
+"""Files of token ids, which are read in place. One pass finds their documents and their largest id."""
 
 import hashlib
 import math
@@ -31,19 +31,15 @@ def index_token_files(
     with closing(ArrayWriter(folder, ("labels", "token_starts", "label_starts", "origins"), {})) as writer:
         writer.append("token_starts", [0])
         for path in files:
-            dtype, offset, shape = (
-                _npy_layout(path) if format_of(path, source) == "npy" else _raw_layout(path, source)
-            )
+            is_npy = format_of(path, source) == "npy"
+            dtype, offset, shape = _npy_layout(path) if is_npy else _raw_layout(path, source)
             count = math.prod(shape)
             for at in range(0, count, BLOCK_TOKENS):
-                ids = np.fromfile(
-                    path, dtype, min(BLOCK_TOKENS, count - at), offset=offset + at * dtype.itemsize
-                )
+                size = min(BLOCK_TOKENS, count - at)
+                ids = np.fromfile(path, dtype, size, offset=offset + at * dtype.itemsize)
                 if ids.min() < 0 or ids.max() > MAX_ID:
-                    index = np.flatnonzero((ids < 0) | (ids > MAX_ID))[0]
-                    raise InputError(
-                        f"{path}, token {at + index + 1}: {ids[index]} is not an id (0 to {MAX_ID})."
-                    )
+                    i = np.flatnonzero((ids < 0) | (ids > MAX_ID))[0]
+                    raise InputError(f"{path}, token {at + i + 1}: {ids[i]} is not an id (0 to {MAX_ID}).")
                 max_id = max(max_id, int(ids.max()))
                 content.update(ids.astype("<u4").data)
                 width = shape[-1]
