@@ -15,8 +15,8 @@ import torch
 
 from meshwright.config.distributed import divisors
 from meshwright.launch.local import launch
-from meshwright.tools import verify
-from meshwright.tools.verdict import judge
+from meshwright.tools.verify import run as verify
+from meshwright.tools.verify.verdict import judge
 from tests.support import DENSE, SPARSE, scratch, tiny_job
 
 DIMENSIONS = ("pp", "dp_replicate", "dp_shard", "cp", "tp")

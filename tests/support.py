@@ -13,7 +13,7 @@ from meshwright.cli import main
 from meshwright.config import Config
 from meshwright.launch.local import launch
 from meshwright.observe.history import read_history
-from meshwright.tools import verify
+from meshwright.tools.verify import run as verify
 from meshwright.train.trainer import Trainer
 
 DENSE = {

@@ -75,7 +75,7 @@ def test_views_of_one_tensor_are_saved(tmp_path):
 
 def test_missing_and_misshapen_keys_are_listed_before_anything_is_changed(tmp_path):
     checkpoint, fits = open_checkpoint(write(tmp_path / "saved")), whole("grid", torch.zeros(5, 7))
-    with pytest.raises(InputError, match=r"other is missing\n  grid has shape \[5, 7\], not \[7, 5\]"):
+    with pytest.raises(InputError, match=r"missing: other\n  misshapen: grid is \[5, 7\] for .* \[7, 5\]"):
         checkpoint.read_into([fits, whole("other", GRID), whole("grid", torch.zeros(7, 5))])
     assert not fits.local.any()
     with pytest.raises(InputError, match="does not contain"):

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 import meshwright as mw
 from meshwright.runtime.session import start_runtime
-from meshwright.tools import verify
-from meshwright.tools.verdict import judge
+from meshwright.tools.verify import run as verify
+from meshwright.tools.verify.verdict import judge
 from tests.null_gpu import control, traces
 from tests.null_gpu.replay import find_deadlock
 from tests.null_gpu.support import DENSE, SPARSE, assert_follows, cpu_job, fit_each, history, on_gpu, on_ranks

@@ -1,14 +1,17 @@
-"""The built-in decoder with faults planted in it."""
+"""The built-in decoder with faults planted in it, and a task that depends on its callback."""
 
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import torch
 
 from meshwright.kernels.choose import choose_kernels
 from meshwright.models.decoder.provider import DecoderProvider
+from meshwright.observe.callbacks import Callback
 from meshwright.parallel.splits import Split, splits_of
 from meshwright.runtime.environment import get_rank
+from meshwright.tasks.language import LanguageTask
 from tests.support import DENSE
 
 
@@ -43,3 +46,15 @@ class HalvedKeyGradient(Faulty):
         faulty = replace(kernels, attention=attention)
         with mock.patch("meshwright.models.decoder.provider.choose_kernels", return_value=faulty):
             return super().build(stage, runtime)
+
+
+class NeedsItsStart(LanguageTask, Callback):
+    def on_start(self, trainer):
+        self.log = Path(trainer.config.run.dir, f"step-{trainer.step}-rank-{trainer.runtime.rank}.txt")
+        self.log.write_text(" ".join(trainer.state_dict()))
+
+    def before_batch(self, batch, context):
+        assert "model.norm.weight" in self.log.read_text()
+
+
+needs_its_start = NeedsItsStart()

@@ -5,15 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from meshwright.config import load_config
 from meshwright.config.hardware import PRESETS
-from meshwright.job.build import whole_model
-from meshwright.models.decoder.provider import DecoderProvider
-from meshwright.runtime.session import start_runtime
-from meshwright.tools import outline
-from tests.support import DENSE, SPARSE, run_command, tiny_job
+from tests.support import DENSE, run_command
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LLAMA = EXAMPLES / "llama3-8b.toml"
@@ -181,19 +176,6 @@ def test_a_source_needs_only_its_config_and_no_torch(tmp_path):
     done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)[0]["total_seconds"] is None  # An epoch's length needs the data.
-
-
-@pytest.mark.parametrize(
-    "arch", [DENSE | {"attention_bias": True, "mlp_bias": True}, SPARSE | {"tie_word_embeddings": False}]
-)
-def test_the_outline_lists_the_decoders_own_parameters(arch):
-    config = tiny_job(arch=arch, lora={"targets": ["q_proj", "layers.1.mlp"]})
-    with start_runtime(config) as runtime, torch.device("meta"):
-        provider = DecoderProvider(arch, None, config)
-        actual = {name: p.numel() for name, p in whole_model(config, provider, runtime).named_parameters()}
-    listed = outline.table_parameters(provider.arch)
-    listed += [p for layer in range(5) for p in outline.layer_parameters(config, provider.arch, layer)]
-    assert actual == {p.name: p.rows * p.columns * p.matrices for p in listed} | {"model.norm.weight": 24}
 
 
 @pytest.mark.parametrize(

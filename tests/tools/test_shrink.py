@@ -7,7 +7,7 @@ from meshwright.config import load_config
 from meshwright.errors import InputError
 from meshwright.job.resolve import resolve
 from meshwright.tools.outline import builtin_architecture
-from meshwright.tools.shrink import shrink
+from meshwright.tools.verify.shrink import shrink
 from tests.support import SPARSE, run_command, tiny_job
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from meshwright.config import dump_config
-from meshwright.tools import verify as verifying
-from meshwright.tools.verdict import Arithmetic, Difference, Trace, judge, judge_kernels
+from meshwright.tools.verify import run as verifying
+from meshwright.tools.verify.verdict import Arithmetic, Difference, Trace, judge, judge_kernels
 from tests.support import DENSE, SPARSE, run_command, tiny_job
 
 
@@ -20,6 +20,14 @@ def test_a_sound_layout_passes_and_leaves_no_run_behind(tmp_path):
     )
     assert (status, output.splitlines()[-1]) == (0, "The same run.")
     assert "tp 2 on cpu (bfloat16) against float32" in output
+    assert not (tmp_path / "run").exists()
+
+
+def test_callbacks_are_started_and_write_nothing_into_the_jobs_folder(tmp_path):
+    both = "tests.tools.faults:needs_its_start"
+    code = {"task": both, "callbacks": [both], "path": str(Path(__file__).parents[2])}
+    status, output = verify(tmp_path, tiny_job(tmp_path / "run", code=code), "--steps", 1)
+    assert (status, output.splitlines()[-1]) == (0, "The same run.")
     assert not (tmp_path / "run").exists()
 
 

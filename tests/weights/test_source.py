@@ -7,8 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 from meshwright.errors import InputError
+from meshwright.runtime.fit import check_fit
 from meshwright.runtime.shards import Shard
-from meshwright.weights.load import check_fit, fill
+from meshwright.weights.load import fill
 from meshwright.weights.mappers import Rename
 from meshwright.weights.source import open_source
 

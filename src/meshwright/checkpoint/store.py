@@ -23,6 +23,7 @@ from meshwright.checkpoint.manifest import (
 from meshwright.checkpoint.writing import box_key, write_checkpoint
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
+from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard
 
@@ -84,18 +85,11 @@ class Checkpoint:
         check_files(self.folder, dict(list(self.files.items())[part::of]), checksums=True)
 
     def _check_fit(self, shards: Sequence[Shard]) -> None:
-        problems = {}
+        shapes = {shard.name: shard.shape for shard in shards}
+        check_fit(self.folder, {key: self.tensors[key] for key in shapes if key in self.tensors}, shapes)
         for shard in shards:
-            if (entry := self.tensors.get(shard.name)) is None:
-                problems[shard.name] = "is missing"
-            elif entry.shape != tuple(shard.shape):
-                problems[shard.name] = f"has shape {list(entry.shape)}, not {list(shard.shape)}"
-            elif shard.local.numel() and not _inside(shard.box, entry.shape):
-                problems[shard.name] = f"has shape {list(entry.shape)}, which does not contain {shard.box}"
-        if problems:
-            lines = [f"  {name} {problem}" for name, problem in problems.items()]
-            lines[20:] = [f"  and {len(lines) - 20} more"] if len(lines) > 20 else []
-            raise InputError("\n".join([f"The checkpoint {self.folder} does not fit this job:", *lines]))
+            if shard.local.numel() and not _inside(shard.box, shard.shape):
+                raise InputError(f"{shard.name} of shape {list(shard.shape)} does not contain {shard.box}.")
 
 
 def open_checkpoint(folder: str | Path) -> Checkpoint:

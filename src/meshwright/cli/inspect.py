@@ -27,12 +27,12 @@ def verify(
     config = load_config(job, overrides or ())
     with tempfile.TemporaryDirectory(prefix="meshwright-shrink-") as folder:
         if shrink:
-            from meshwright.tools import shrink as shrinking
+            from meshwright.tools.verify import shrink as shrinking
 
             config = shrinking.shrink(config, nproc, steps, Path(folder), overridden(overrides))
             print(shrinking.describe(config, nproc))
         config.distributed.resolve(nproc)
-        from meshwright.tools import verify as verifying
+        from meshwright.tools.verify import run as verifying
 
         verdict = verifying.verify(config, nproc, steps)
     print(verdict)

@@ -11,9 +11,9 @@ from meshwright.config import Config
 from meshwright.config.patterns import matches
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError, list_names
-from meshwright.models.decoder.files import EMBEDDING, HEAD
 from meshwright.models.decoder.model import Decoder
 from meshwright.models.lora import Adapted, is_adapter, is_transposed
+from meshwright.models.spec.parameters import EMBEDDING, HEAD
 from meshwright.models.spec.spellings import in_both_spellings
 from meshwright.models.transformers.provider import transformers_config, trusted
 from meshwright.weights.load import tied_names

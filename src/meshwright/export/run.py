@@ -27,12 +27,13 @@ from meshwright.models.lora import initialize_adapter, is_adapter, merge_adapter
 from meshwright.models.provider import ModelProvider
 from meshwright.models.transformers.provider import TransformersProvider
 from meshwright.observe.console import logging_to
+from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard
 from meshwright.weights.files import index_of, plan_files, size_of
 from meshwright.weights.index import INDEX
 from meshwright.weights.lazy import LazyTensor
-from meshwright.weights.load import check_fit, saved_shapes
+from meshwright.weights.load import saved_shapes
 from meshwright.weights.mappers import Tensors
 from meshwright.weights.source import Source
 

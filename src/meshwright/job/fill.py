@@ -11,6 +11,7 @@ from meshwright.job.build import Model
 from meshwright.models import lora
 from meshwright.models.lora import is_adapter
 from meshwright.models.provider import ModelProvider
+from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 
@@ -83,21 +84,18 @@ def fill_rest(
 
 def read_weights(model: Model, checkpoint: Checkpoint, exact: bool) -> set[str]:
     """Returns the names that were read. Unless `exact`, the model may have adapters that are new."""
-    stored = {key.removeprefix("model/") for key in checkpoint.tensors if key.startswith("model/")}
+    stored = {
+        k.removeprefix("model/"): entry for k, entry in checkpoint.tensors.items() if k.startswith("model/")
+    }
     has_frozen = checkpoint.state.get("has_frozen", True)
     needed = model.shapes.keys() if has_frozen else model.trained if exact else set()
-    missing = [name for name in needed - stored if exact or not is_adapter(name)]
-    extra = stored - model.shapes.keys() - model.weights.buffer_names
-    if missing or extra:
-        parts = [f"lacks {list_names(missing)}"] * bool(missing) + [f"also has {list_names(extra)}"] * bool(
-            extra
-        )
-        raise InputError(f"{checkpoint.folder} does not fit the model: it {' and '.join(parts)}.")
+    optional = [name for name in model.shapes if name not in needed or (is_adapter(name) and not exact)]
+    check_fit(checkpoint.folder, stored, model.shapes, optional, unused=model.weights.buffer_names)
     base, ours = checkpoint.state.get("base"), model.provider.identity().get("model.source")
     if not has_frozen and base != ours:
         raise InputError(f"{checkpoint.folder} holds only what was trained on top of {base}, not of {ours}.")
     checkpoint.read_into(prefixed("model", [shard for shard in model.shards if shard.name in stored]))
-    return stored
+    return set(stored)
 
 
 def prefixed(prefix: str, shards: list[Shard]) -> list[Shard]:

@@ -15,10 +15,11 @@ from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.models.default_init import initialize_like
 from meshwright.parallel.blocks import repeated_blocks
+from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Shard
 from meshwright.weights.files import open_tensors
-from meshwright.weights.load import check_fit, fill, saved_shapes, tie, tied_names
+from meshwright.weights.load import fill, saved_shapes, tie, tied_names
 from meshwright.weights.mappers import Chain, Mapper
 
 

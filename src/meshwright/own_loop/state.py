@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from meshwright.checkpoint.store import Checkpoint, write_checkpoint
 from meshwright.checkpoint.tree import pack, unpack
-from meshwright.errors import InputError, list_names
+from meshwright.errors import InputError
 from meshwright.parallel.fsdp import reshard
+from meshwright.runtime.fit import check_fit
 from meshwright.runtime.mesh import Axis
 from meshwright.runtime.private import local_tensor
 from meshwright.runtime.session import Runtime
@@ -65,8 +66,8 @@ def read_state(
     """A trainer's checkpoint gives the weights only."""
     small = unpack(checkpoint.state.get("loop"), checkpoint) or {"state": {"step": checkpoint.state["step"]}}
     shards = _model_shards(model, runtime)
-    if extra := {key for key in checkpoint.tensors if key.startswith("model/")} - {s.name for s in shards}:
-        raise InputError(f"{checkpoint.folder} does not fit the model: it also has {list_names(extra)}.")
+    stored = {key: entry for key, entry in checkpoint.tensors.items() if key.startswith("model/")}
+    check_fit(checkpoint.folder, stored, {shard.name: shard.shape for shard in shards})
     saved = None if optimizer is None else _optimizer_state(checkpoint, small, model, optimizer, runtime)
     checkpoint.read_into(shards)
     if optimizer is not None and saved is not None:

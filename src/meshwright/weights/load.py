@@ -1,44 +1,14 @@
 """Filling this rank's shards from a source. Each rank reads its own boxes and nothing else."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
 
-from meshwright.errors import InputError, list_names
+from meshwright.errors import InputError
 from meshwright.runtime.shards import Box, Shard
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.mappers import Tensors
-
-Shapes = Mapping[str, tuple[int, ...]]
-
-
-def check_fit(
-    origin: str,
-    tensors: Tensors,
-    shapes: Shapes,
-    optional: Collection[str] = (),
-    unused: Collection[str] = (),
-) -> dict[str, LazyTensor]:
-    """The tensors that the model has. Lists by name those that are missing, extra or misshapen.
-
-    `shapes` describes the whole model, of which this rank may hold some stages only. The tensors may lack
-    those that match `optional` and add those that match `unused`.
-    """
-    shared = {name: tensor for name, tensor in tensors.items() if name in shapes}
-    problems = {
-        "missing": _except(shapes.keys() - shared.keys(), optional),
-        "not in the model": _except(tensors.keys() - shared.keys(), unused),
-        "misshapen": [
-            f"{name} is {list(tensor.shape)} for the model's {list(shapes[name])}"
-            for name, tensor in shared.items()
-            if tensor.shape != tuple(shapes[name])
-        ],
-    }
-    if lines := [f"  {kind}: {list_names(names)}" for kind, names in problems.items() if names]:
-        raise InputError("\n".join([f"The weights of {origin} do not fit the model.", *lines]))
-    return shared
 
 
 @torch.no_grad()
@@ -81,7 +51,3 @@ def tie(origin: str, tensors: Tensors, aliases: Mapping[str, str]) -> dict[str, 
 def _same_start(first: LazyTensor, second: LazyTensor) -> bool:
     corner = Box.whole(tuple(min(length, 256) for length in first.shape))
     return first.shape == second.shape and torch.equal(first.read(corner), second.read(corner))
-
-
-def _except(names: Iterable[str], patterns: Collection[str]) -> list[str]:
-    return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in patterns)]

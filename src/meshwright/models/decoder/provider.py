@@ -19,7 +19,8 @@ from meshwright.models.decoder.stream import Stream, on_host
 from meshwright.models.init import init_normal
 from meshwright.models.provider import ModelProvider, Stage
 from meshwright.models.spec.architecture import read_architecture
-from meshwright.models.spec.layout import check_layout, split_layers
+from meshwright.models.spec.layout import check_layout, stage_layers
+from meshwright.models.spec.parameters import flops_per_token
 from meshwright.parallel.tensor import TensorParallel
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
@@ -51,8 +52,7 @@ class DecoderProvider(ModelProvider):
             require_torchao()
 
     def stage_layers(self, layout: DistributedConfig) -> list[range]:
-        costs = [self.arch.layer_flops(layer, self._job.data.seq_len) for layer in range(self.arch.layers)]
-        return split_layers(costs, layout, self.arch.head_flops)
+        return stage_layers(self.arch, layout, self._job.data.seq_len)
 
     def build(self, stage: Stage, runtime: Runtime) -> Decoder:
         layout, mesh = runtime.layout, runtime.mesh
@@ -139,8 +139,7 @@ class DecoderProvider(ModelProvider):
         return identity
 
     def flops_per_token(self, seq_len: int) -> float:
-        layers = sum(self.arch.layer_flops(layer, seq_len) for layer in range(self.arch.layers))
-        return layers + self.arch.head_flops
+        return flops_per_token(self.arch, seq_len)
 
 
 def _decoders(stages: Sequence[nn.Module]) -> list[Decoder]:

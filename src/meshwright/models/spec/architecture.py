@@ -139,24 +139,6 @@ class Architecture:
     norm_top_k: bool
     aux_loss_coef: float
 
-    def layer_weights(self, layer: int, active: bool = False) -> int:
-        """Elements of a layer's matrices; with `active`, only those that one token meets."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        if layer not in self.sparse_layers:
-            return self.hidden_size * (attention + 3 * self.intermediate_size)
-        experts = self.top_k if active else self.experts
-        return self.hidden_size * (attention + self.experts + 3 * self.expert_size * experts)
-
-    def layer_flops(self, layer: int, seq_len: int) -> float:
-        """Forward and backward for one token, counting the causal half of attention."""
-        reach = min(self.windows[layer] or seq_len, seq_len)
-        mean_keys = reach - reach**2 / (2 * seq_len)
-        return 6 * self.layer_weights(layer, active=True) + 12 * self.heads * self.head_dim * mean_keys
-
-    @property
-    def head_flops(self) -> float:
-        return 6 * self.vocab_size * self.hidden_size
-
 
 def known_keys(model_type: str) -> set[str]:
     aliases = {"num_local_experts"} if "num_experts" in FAMILIES[model_type] else set()

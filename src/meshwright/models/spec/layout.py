@@ -1,4 +1,4 @@
-"""Whether a layout fits the built-in decoder, and where its pipeline is cut. Only arithmetic refuses."""
+"""Whether a layout fits the built-in decoder, and where its pipeline is cut."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from meshwright.config.distributed import DistributedConfig, divisors, either
 from meshwright.errors import InputError
 from meshwright.models.spec.architecture import Architecture
+from meshwright.models.spec.parameters import head_flops, layer_flops
 
 
 def check_layout(arch: Architecture, layout: DistributedConfig) -> None:
+    """A layout is refused only when the model's sizes do not divide over it, never for being slow."""
     if arch.heads % layout.tp:
         raise InputError(
             f"distributed.tp={layout.tp} does not divide the model's {arch.heads} attention heads; "
@@ -24,6 +26,11 @@ def check_layout(arch: Architecture, layout: DistributedConfig) -> None:
             f"use {either(divisors(arch.experts))}."
         )
     split_layers([1.0] * arch.layers, layout)
+
+
+def stage_layers(arch: Architecture, layout: DistributedConfig, seq_len: int) -> list[range]:
+    """The decoder's layers in each stage, balanced by their FLOPs."""
+    return split_layers(layer_flops(arch, seq_len), layout, head_flops(arch))
 
 
 def split_layers(costs: Sequence[float], layout: DistributedConfig, head_cost: float = 0) -> list[range]:

@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from meshwright.errors import InputError
+from meshwright.runtime.fit import check_fit
 from meshwright.runtime.shards import Box
 from meshwright.weights.lazy import LazyTensor
-from meshwright.weights.load import check_fit, saved_shapes, tie, tied_names
+from meshwright.weights.load import saved_shapes, tie, tied_names
 from meshwright.weights.mappers import Change, Mapper, Tensors
 from meshwright.weights.source import Source
 

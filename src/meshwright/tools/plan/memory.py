@@ -149,7 +149,7 @@ def _activations(work: Workload, layer: Layer, part: Slice) -> tuple[float, floa
     """The bytes that a layer keeps for backward, and those that it needs on top while backward runs."""
     s, size = sizes_of(work, layer.sparse, part), work.itemsize
     _, *experts = units_of(work, layer, part.tp, part.ep)
-    trained = {weight.columns > 1 for weight in layer.weights if weight.trained and weight.cut != "ep"}
+    trained = {weight.is_matrix for weight in layer.weights if weight.trained and weight.cut != "ep"}
     inputs, norms = True in trained, False in trained  # A product keeps a factor only to train the other.
     # A fused norm keeps its input. In bfloat16 on CPU it is plain operators, which keep float32 copies.
     norm = size if work.fused_norms or size == 4 else 4 + 4 * norms

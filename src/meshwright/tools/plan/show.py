@@ -8,7 +8,6 @@ from typing import Any
 from meshwright.config.hardware import Hardware
 from meshwright.tools.plan.memory import Memory
 from meshwright.tools.plan.search import FOLLOWERS, MAX_GPUS, Row, gpus_needed, least_memory, usable_memory
-from meshwright.tools.plan.speed import flops_per_token
 from meshwright.tools.plan.workload import Choice, Workload
 
 DEGREES = ("pp", "dp_replicate", "dp_shard", "cp", "tp", "ep")
@@ -50,7 +49,7 @@ def record_of(work: Workload, row: Row, held: Collection[str]) -> dict[str, Any]
         "step_seconds": seconds,
         "seconds": row.time._asdict(),
         "tokens_per_s": tokens / seconds,
-        "mfu": tokens / seconds * flops_per_token(work) / peak,
+        "mfu": tokens / seconds * work.flops_per_token / peak,
         "total_seconds": steps and steps * seconds,
         "overrides": overrides,
     }

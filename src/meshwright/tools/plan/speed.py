@@ -5,9 +5,11 @@ takes its bytes; a collective takes its bytes over the slowest link of its ring,
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 from meshwright.config.hardware import Hardware
+from meshwright.models.spec.parameters import local_shape, mean_keys
 from meshwright.tools.plan.workload import (
     Choice,
     Layer,
@@ -16,7 +18,6 @@ from meshwright.tools.plan.workload import (
     Weight,
     Workload,
     distinct_ranks,
-    local_shape,
     sizes_of,
     spread,
     units_of,
@@ -50,14 +51,6 @@ class StepTime(NamedTuple):
 def step_time(work: Workload, choice: Choice) -> StepTime:
     ranks = distinct_ranks(work, choice.layout)
     return max((_rank_time(work, choice, stages) for stages in ranks), key=sum)
-
-
-@functools.lru_cache(16)
-def flops_per_token(work: Workload) -> float:
-    """As the trainer counts them for MFU: without recomputation."""
-    arch, length = work.arch, work.config.data.seq_len
-    flops = sum(arch.layer_flops(layer, length) for layer in range(arch.layers)) + arch.head_flops
-    return flops * (2 / 3 if work.config.lora else 1)
 
 
 def _rank_time(work: Workload, choice: Choice, stages: tuple[Stage, ...]) -> StepTime:
@@ -129,13 +122,13 @@ def _layer_time(work: Workload, layer: Layer, part: Slice) -> tuple[float, float
     again, cheap_again = part.recompute == "full", part.recompute != "none"
     seconds = 0.0
     for weight in layer.weights:
-        if weight.columns > 1:
-            count, rows, columns = local_shape(work, weight, part.tp, part.ep)
+        if weight.is_matrix:
+            *stack, rows, columns = local_shape(arch, weight.shape, weight.cut, part.tp, part.ep)
+            count = math.prod(stack)
             tokens = s.routed // arch.hidden_size if weight.cut == "ep" else s.tokens
             in_float8 = bool(work.config.train.float8) and weight.cut not in ("ep", None)
             seconds += (2 + weight.trained + again) * _product(work, tokens, count, rows, columns, in_float8)
-    reach = min(layer.window or work.config.data.seq_len, work.config.data.seq_len)
-    attention = 4 * s.q * (reach - reach**2 / (2 * work.config.data.seq_len))
+    attention = 4 * s.q * mean_keys(layer.window, work.config.data.seq_len)
     seconds += (
         (3.5 + again) * attention / (_rate(hardware) * ATTENTION_EFFICIENCY)
     )  # Backward is 2.5 forwards.

@@ -1,6 +1,7 @@
 """A job as the estimates see it: the decoder's weights, and what one rank holds of them and of a batch."""
 
 import functools
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,26 +11,30 @@ from meshwright.config.batches import BatchPlan
 from meshwright.config.hardware import Hardware
 from meshwright.config.patterns import check_matched, matches
 from meshwright.models.spec.architecture import Architecture
-from meshwright.models.spec.layout import split_layers
-from meshwright.tools.outline import (
+from meshwright.models.spec.layout import stage_layers
+from meshwright.models.spec.parameters import (
     Cut,
     Parameter,
-    builtin_architecture,
+    decoder_parameters,
+    flops_per_token,
     layer_parameters,
-    parameter_names,
+    local_shape,
     table_parameters,
 )
+from meshwright.tools.outline import builtin_architecture
 
 
 class Weight(NamedTuple):
     """A `Parameter` without its name, so that layers can be alike."""
 
-    rows: int
-    columns: int
+    shape: tuple[int, ...]
     cut: Cut
-    matrices: int
     trained: bool
     for_muon: bool
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.shape) > 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +66,8 @@ class Workload:
     compiled: bool
     fused_norms: bool
     loss_chunk: int
+    flops_per_token: float
+    """As the trainer counts them for MFU: without recomputation."""
 
     @property
     def main_itemsize(self) -> int:
@@ -148,16 +155,6 @@ def sizes_of(work: Workload, sparse: bool, part: Slice) -> Sizes:
     )
 
 
-def local_shape(work: Workload, weight: Weight, tp: int, ep: int) -> tuple[int, int, int]:
-    """Matrices, rows and columns that a rank has of a weight, before FSDP shards it."""
-    cuts_rows = weight.cut == "rows" or (weight.cut == "kv" and work.arch.kv_heads % tp == 0)
-    return (
-        weight.matrices // (ep if weight.cut == "ep" else 1),
-        -(-weight.rows // tp) if cuts_rows else weight.rows,
-        -(-weight.columns // tp) if weight.cut == "columns" else weight.columns,
-    )
-
-
 class Unit(NamedTuple):
     """What FSDP gathers and reduces at once, in numbers."""
 
@@ -176,8 +173,7 @@ def units_of(work: Workload, owner: Layer | tuple[Weight, ...], tp: int, ep: int
         weights = [
             w for w in (owner.weights if isinstance(owner, Layer) else owner) if (w.cut == "ep") == experts
         ]
-        shapes = [local_shape(work, weight, tp, ep) for weight in weights]
-        sizes = [count * rows * columns for count, rows, columns in shapes]
+        sizes = [math.prod(local_shape(work.arch, w.shape, w.cut, tp, ep)) for w in weights]
         trained = [size * weight.trained for size, weight in zip(sizes, weights, strict=True)]
         for_muon = sum(size * weight.for_muon for size, weight in zip(trained, weights, strict=True))
         if weights or not experts:
@@ -203,17 +199,16 @@ def _distinct_ranks(
     work: Workload, pp: int, schedule: Any, per_rank: int, split: Any
 ) -> dict[tuple[Stage, ...], int]:
     layout = DistributedConfig(pp=pp, pp_schedule=schedule, pp_stages_per_rank=per_rank, pp_split=split)
-    costs = [work.arch.layer_flops(layer, work.config.data.seq_len) for layer in range(work.arch.layers)]
     by_rank: list[tuple[Stage, ...]] = [()] * pp
-    for index, cut in enumerate(split_layers(costs, layout, work.arch.head_flops)):
+    for index, cut in enumerate(stage_layers(work.arch, layout, work.config.data.seq_len)):
         layers = tuple(Counter(work.layers[cut.start : cut.stop]).items())
         by_rank[layout.rank_of_stage(index)] += (Stage(layers, index == 0, index == layout.stage_count - 1),)
     return {stages: by_rank.index(stages) for stages in by_rank}
 
 
 def read_workload(config: Config, hardware: Hardware) -> Workload:
-    arch, lora = builtin_architecture(config), config.lora
-    names = parameter_names(config, arch)
+    arch, lora, optimizer = builtin_architecture(config), config.lora, config.optimizer
+    names = [parameter.name for parameter in decoder_parameters(arch, lora)]
     check_matched("model.freeze", config.model.freeze, names)
     if lora is not None:
         check_matched("lora.also_train", lora.also_train, names)
@@ -223,17 +218,13 @@ def read_workload(config: Config, hardware: Hardware) -> Workload:
         def among(patterns: list[str]) -> bool:
             return any(matches(found.name, pattern) for pattern in patterns)
 
-        trained = (lora is None or ".lora_" in found.name or among(lora.also_train)) and not among(
-            config.model.freeze
-        )
-        for_muon = (
-            config.optimizer.name == "muon" and found.columns > 1 and not among(config.optimizer.muon_except)
-        )
-        return Weight(found.rows, found.columns, found.cut, found.matrices, trained, for_muon)
+        is_chosen = lora is None or ".lora_" in found.name or among(lora.also_train)
+        for_muon = optimizer.name == "muon" and len(found.shape) > 1 and not among(optimizer.muon_except)
+        return Weight(found.shape, found.cut, is_chosen and not among(config.model.freeze), for_muon)
 
     kinds = functools.cache(Layer)
     layers = tuple(
-        kinds(tuple(map(weight, layer_parameters(config, arch, index))), index in arch.sparse_layers, window)
+        kinds(tuple(map(weight, layer_parameters(arch, index, lora))), index in arch.sparse_layers, window)
         for index, window in enumerate(arch.windows)
     )
     ends = tuple(map(weight, table_parameters(arch)))
@@ -250,4 +241,5 @@ def read_workload(config: Config, hardware: Hardware) -> Workload:
         compiled=compiled,
         fused_norms=compiled or on_device,
         loss_chunk=4096 if on_device else 512,
+        flops_per_token=flops_per_token(arch, config.data.seq_len) * (2 / 3 if lora else 1),
     )

@@ -16,7 +16,8 @@ from meshwright.config.patterns import matches
 from meshwright.errors import InputError
 from meshwright.models.spec.architecture import Architecture, Unsupported
 from meshwright.models.spec.layout import check_layout
-from meshwright.tools.outline import builtin_architecture, parameter_names, without_source
+from meshwright.models.spec.parameters import Parameter, decoder_parameters
+from meshwright.tools.outline import builtin_architecture, without_source
 
 MAX_LENGTH = 64
 MAX_VOCABULARY = 512
@@ -62,7 +63,7 @@ def shrink(config: Config, nproc: int, steps: int, folder: Path, held: Collectio
     )
     if config.code.schedule is None:  # A long warm-up would leave these few steps without effect.
         small = small.replace(schedule={"warmup_steps": 0})
-    return _without_lost_patterns(small, parameter_names(config, arch))
+    return _without_lost_patterns(small, arch)
 
 
 def describe(small: Config, nproc: int) -> str:
@@ -141,14 +142,12 @@ def _made_up_data(data: DataConfig, vocabulary: int, folder: Path) -> DataConfig
     return DataConfig(train=str(path), seq_len=length, pack=data.pack, cache_dir=str(folder / "cache"))
 
 
-def _without_lost_patterns(small: Config, names: list[str]) -> Config:
+def _without_lost_patterns(small: Config, original: Architecture) -> Config:
     """Leave out the patterns that named only layers which are gone."""
-    left = parameter_names(small, builtin_architecture(small))
+    before, after = (decoder_parameters(arch, small.lora) for arch in (original, builtin_architecture(small)))
 
     def stays(pattern: str) -> bool:
-        return any(matches(name, pattern) for name in left) or not any(
-            matches(name, pattern) for name in names
-        )
+        return _matches_any(after, pattern) or not _matches_any(before, pattern)
 
     groups = [group.model_dump() for group in small.optimizer.groups if stays(group.match)]
     small = small.replace(
@@ -160,3 +159,7 @@ def _without_lost_patterns(small: Config, names: list[str]) -> Config:
     return small.replace(
         lora={"targets": targets or "all-linear", "also_train": list(filter(stays, lora.also_train))}
     )
+
+
+def _matches_any(parameters: list[Parameter], pattern: str) -> bool:
+    return any(matches(parameter.name, pattern) for parameter in parameters)

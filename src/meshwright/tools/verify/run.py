@@ -27,10 +27,10 @@ from meshwright.launch.local import launch
 from meshwright.parallel.parameters import gradient_of
 from meshwright.runtime.device import compute_dtype, device_count, device_type, is_accelerator
 from meshwright.runtime.private import tensors_in
-from meshwright.runtime.session import Runtime, start_runtime
+from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.step.engine import Engine
-from meshwright.tools.verdict import (
+from meshwright.tools.verify.verdict import (
     Arithmetic,
     Difference,
     KernelVerdict,
@@ -39,6 +39,7 @@ from meshwright.tools.verdict import (
     judge,
     judge_kernels,
 )
+from meshwright.train.trainer import Trainer
 
 SEEDS_TO_TRY = 3
 
@@ -125,25 +126,35 @@ def _trace_on_ranks(config: Config, nproc: int, folder: Path, steps: int) -> Tra
     return trace_job(*arguments) if nproc == 1 else launch(trace_job, nproc, *arguments, device=device)[0]
 
 
-def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> Trace:
-    """On every rank: run the job, and write the reference to `folder` or compare with the one there."""
-    with start_runtime(config) as runtime:
-        resolved = resolve(config, runtime.world_size)
+class _VerifiedTrainer(Trainer):
+    """The trainer that the job's callbacks are shown. `trace_job` takes the steps in place of `fit`."""
+
+    def start(self) -> Engine:
+        """Build the model without dropout, give it its initial weights, and call `Callback.on_start`."""
+        resolved = self._resolved
         if without_dropout := getattr(resolved.provider, "without_dropout", None):
             resolved = replace(resolved, provider=without_dropout())
-        engine, trace = Engine(resolved, runtime), Trace()
+        self._engine = engine = Engine(resolved, self.runtime)
         for module in (module for stage in engine.model.stages.values() for module in stage.modules()):
             _turn_off_dropout(module)
-        fill_model(engine.model, config.train.seed, runtime, live_adapters=True)
+        fill_model(engine.model, self.config.train.seed, self.runtime, live_adapters=True)
+        self._notify("on_start")
+        return engine
+
+
+def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> Trace:
+    """On every rank: run the job, and write the reference to `folder` or compare with the one there."""
+    run_dir = folder / "run"  # What a callback writes must not land in the job's real folder.
+    run_dir.mkdir(exist_ok=True)
+    with _VerifiedTrainer(config.replace(run={"dir": str(run_dir)})) as trainer:
+        engine, trace = trainer.start(), Trace()
+        resolved, runtime = engine.resolved, engine.runtime
 
         def check(name: str, shards: Sequence[Shard]) -> dict[str, Difference]:
             if is_reference:
                 write_checkpoint(folder / name, shards, {}, runtime)
-            return (
-                {}
-                if is_reference
-                else _differences(folder / name, shards, list(engine.model.shapes), runtime)
-            )
+                return {}
+            return _differences(folder / name, shards, list(engine.model.shapes), runtime)
 
         trace.has_experts = any("expert" in name for name in engine.model.shapes)
         trace.vectors = {name for name, shape in engine.model.shapes.items() if len(shape) < 2}
