@@ -75,7 +75,7 @@ bench-null-gpu: $(NULL_VENV)/.ready
 
 # What a machine with torch and Transformers most often lacks. Their own needs are named too, since pip would
 # follow some to a second torch.
-WHEELS ?= annotated-types backports.zstd filelock ijson isal lazy-loader narwhals plotly pydantic pydantic-core \
+WHEELS ?= annotated-types backports.zstd filelock isal lazy-loader narwhals plotly pydantic pydantic-core \
 	ruamel.yaml tomli-w torchao typing-extensions typing-inspection xopen zlib-ng
 WHEELS_PYTHON ?= 3.12
 WHEELS_MACHINE ?= x86_64

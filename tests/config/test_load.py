@@ -75,6 +75,13 @@ def test_a_job_extends_another_and_a_later_length_replaces_an_earlier(tmp_path):
         ("job.toml", "format_version = 2", "format_version 2"),
         ("job.toml", "[train]\nsteps\u00a0= 3", "no-break space"),
         ("job.yaml", "train: {steps: 1, steps: 2}", "given twice"),
+        ("job.yaml", "train: {<<: {seed: 1}, steps: 1, steps: 2}", "given twice"),
+        (
+            "job.yaml",
+            "a0: &a0 {a: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(40)),
+            "merge keys",
+        ),
+        ("job.yaml", "a: !!bool perhaps", "not valid YAML"),
         ("job.yaml", "a: !!python/name:os.system", "not valid YAML"),
         (
             "job.yaml",
@@ -110,6 +117,14 @@ def test_config_and_help_do_not_import_torch():
     assert output.endswith("False\n")
 
 
-def test_a_time_in_yaml_is_not_a_number_in_base_60(tmp_path):
-    (tmp_path / "job.yaml").write_text("slurm:\n  time: 12:00:00\n")
-    assert load_config(tmp_path / "job.yaml").slurm.time == "12:00:00"
+def test_yaml_and_overrides_follow_yaml_1_2(tmp_path):
+    text = """
+        slurm: {time: 12:00:00}
+        train: {<<: {steps: 1, seed: 2}, steps: 0100}
+        data: {pack: no}
+        log: {name: 2026-01-02T03:04:05, hyperparameters: {country: NO}}
+    """
+    config = load_config(job(tmp_path, text, "job.yaml"), ["log.hyperparameters.lang=no"])
+    assert (config.slurm.time, config.log.name) == ("12:00:00", "2026-01-02T03:04:05")
+    assert (config.train.steps, config.train.seed, config.data.pack) == (100, 2, False)
+    assert config.log.hyperparameters == {"country": "NO", "lang": "no"}

@@ -1,9 +1,11 @@
 """Files as people save them give the tokens of the clean file, or a message that names the cause."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +13,8 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from meshwright.data.read import find as files
 from meshwright.data.read import formats as readers
+from meshwright.data.read import text as files
 from meshwright.errors import InputError
 from tests.data.samples import END, corpus_of, documents, learned, rows_of, write_jsonl
 
@@ -50,6 +52,11 @@ SAME = {
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "gzip-unnamed.jsonl": gzip.compress(JSONL.encode()),
     "a.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "pzstd.jsonl.zstd": b"\x50\x2a\x4d\x18\4\0\0\0size" + pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "a.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "joined.jsonl.xz": lzma.compress(JSONL[:50].encode()) + lzma.compress(JSONL[50:].encode()),
+    "not-compressed.jsonl.gz": JSONL,
+    "odd-numbers.json": json.dumps([row | {"score": float("nan"), "id": 10**30} for row in ROWS]),
     "clean.csv": table(),
     "excel.csv": "\ufeffsep=;\r\n" + table(delimiter=";").replace("\n", "\r\n"),
     "utf16.csv": table(delimiter="\t").encode("utf-16"),
@@ -61,6 +68,7 @@ SAME = {
     "clean.tsv": table(delimiter="\t"),
     "a.csv.gz": gzip.compress(table().encode()),
     "a.parquet": arrow(pyarrow.parquet.write_table, row_group_size=2),
+    "a.parquet.gz": gzip.compress(arrow(pyarrow.parquet.write_table)),
     "a.arrow": arrow(pyarrow.feather.write_feather),
 }
 REFUSED = {
@@ -89,6 +97,9 @@ REFUSED = {
     "binary.txt": (b"some text\nand \0", "line 2: a zero byte"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "Cannot read"),
     "cut.jsonl.zst": (SAME["a.jsonl.zst"][:-12], "Cannot read"),
+    "cut.jsonl.xz": (lzma.compress(JSONL.encode())[:-12], "Cannot read"),
+    "damaged.jsonl.gz": (gzip.compress(b"")[:10] + b"\xff" * 20, "Cannot read"),
+    "cut-utf16.txt": ("text".encode("utf-16")[:-1], "utf-16"),
     "cut.parquet": (SAME["a.parquet"][:-12], "not valid Parquet"),
     "odd.bin": (b"abc", "token_dtype"),
     "wide.bin": (np.arange(100, dtype="<u4").tobytes(), "wider than uint16"),
@@ -100,10 +111,10 @@ def save(path, content):
     return path
 
 
-@pytest.mark.parametrize("block_bytes", [24, 1 << 20])
+@pytest.mark.parametrize("block_size", [24, 1 << 20])
 @pytest.mark.parametrize("name", SAME)
-def test_a_variant_gives_the_tokens_of_the_clean_file(tmp_path, monkeypatch, name, block_bytes):
-    monkeypatch.setattr(files, "BLOCK_BYTES", block_bytes)
+def test_a_variant_gives_the_tokens_of_the_clean_file(tmp_path, monkeypatch, name, block_size):
+    monkeypatch.setattr(files, "BLOCK_CHARACTERS", block_size)
     rows = rows_of(save(tmp_path / name, SAME[name]))
     assert [ids for ids, _ in rows] == [[*(a + b).encode(), END] for a, b in PAIRS]
     assert [learned(targets) for _, targets in rows] == [[*b.encode(), END] for _, b in PAIRS]
@@ -187,7 +198,8 @@ def test_pickled_arrays_are_refused(tmp_path):
 
 
 def test_a_hugging_face_dataset_gives_its_split(tmp_path, monkeypatch):
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     folder = tmp_path / "set"

@@ -1,5 +1,6 @@
 """Reading a job from TOML or YAML and overrides, and writing it back."""
 
+import json
 import re
 import tomllib
 import unicodedata
@@ -8,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-import yaml
+from ruamel.yaml import YAML, MappingNode, SafeConstructor, YAMLError
 
 from meshwright.config.explain import takes_text, validate
 from meshwright.config.job import Config
 from meshwright.config.paths import expanded
-from meshwright.config.text import detect_encoding
 from meshwright.errors import InputError
 
 ConfigLike = Config | dict[str, Any] | str | Path | None
@@ -25,31 +25,31 @@ FORMAT_VERSION = 1
 _LENGTHS = ("steps", "epochs", "tokens")
 
 
-class _YamlLoader(yaml.SafeLoader):
-    """Refuses a repeated key, as TOML does, and reads `1e-4` as a number, which YAML 1.1 does not."""
+class _YamlConstructor(SafeConstructor):
+    """Bounds what merge keys expand to, and refuses a repeated key beside one, which ruamel lets pass."""
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        is_text = kind is yaml.ScalarNode and ":" in value  # YAML 1.1 reads 12:00:00 as 43200.
-        return self.DEFAULT_SCALAR_TAG if is_text else super().resolve(kind, value, implicit)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+    def flatten_mapping(self, node: MappingNode) -> None:
         super().flatten_mapping(node)
         if len(node.value) > MAX_VALUES:
-            raise yaml.YAMLError(f"its merge keys expand to more than {MAX_VALUES:,} values")
+            raise YAMLError(f"its merge keys expand to more than {MAX_VALUES:,} values")
+        seen = set()
+        for key, _ in node.value[len(node.merge or ()) :]:
+            if str(key.value) in seen:
+                raise YAMLError(f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
+            seen.add(str(key.value))
 
 
-_YamlLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
-)
+def _load_yaml(text: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)  # The parser in C knows only YAML 1.1.
+    yaml.Constructor = _YamlConstructor
+    try:
+        return yaml.load(text)
+    except (AssertionError, KeyError) as error:  # An unknown %YAML version, or a value that its tag forbids.
+        raise YAMLError(error) from None
+
+
+# YAML 1.2 has no dates, and neither has a job.
+_YamlConstructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 def load_config(path: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
@@ -65,7 +65,7 @@ def load_config(path: str | Path | None = None, overrides: Iterable[str] = ()) -
 
 
 def override(config: Config, overrides: Iterable[str]) -> Config:
-    """A copy with `section.key=value` changes."""
+    """A copy of the job with `section.key=value` changes."""
     values = config.model_dump(exclude_unset=True)
     for text in overrides:
         values = _merge(values, _parse_override(text))
@@ -78,7 +78,7 @@ def dump_config(config: Config) -> str:
 
 
 def _without_nulls(value: Any, keep: bool = False) -> Any:
-    # TOML has no null. Ours mean "the default", but one in a model's config overrides its source.
+    # TOML has no null. A null setting is left to its default, but one in `model.config` overrides the source.
     if isinstance(value, dict):
         return {
             key: "null" if item is None else _without_nulls(item, keep or key == "config")
@@ -116,14 +116,14 @@ def _read_file(path: Path) -> dict[str, Any]:
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is larger than a job file may be ({MAX_BYTES:,} bytes).")
     try:
-        text = re.sub(r"\r\n?", "\n", raw.decode(detect_encoding(raw)))
-        values = tomllib.loads(text) if suffix == ".toml" else yaml.load(text, _YamlLoader)
+        text = re.sub(r"\r\n?", "\n", raw.decode(json.detect_encoding(raw)))
+        values = tomllib.loads(text) if suffix == ".toml" else _load_yaml(text)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not valid {error.encoding}; save it as UTF-8.") from None
     except RecursionError:
         raise InputError(f"{path} nests more than {MAX_DEPTH} levels deep.") from None
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, YAMLError) as error:
         odd = re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d]", text)
         hint = f" It holds a {unicodedata.name(odd[0]).lower()}, as word processors write." if odd else ""
         raise InputError(
@@ -136,7 +136,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 
 def _check_size(values: Any, origin: str) -> None:
-    """Bound what aliases expand to, before anything copies it."""
+    """Refuse values that nest too deeply, or that YAML's aliases expand too far, before they are copied."""
     pending, count = [(values, 0)], 0
     while pending:
         value, depth = pending.pop()
@@ -171,15 +171,15 @@ def _parse_value(text: str, names: list[str]) -> Any:
     except (ValueError, RecursionError):
         pass
     try:  # JSON objects, lists of bare words, `True`.
-        value = yaml.load(text, _YamlLoader)
-    except (ValueError, RecursionError, yaml.YAMLError):
+        value = _load_yaml(text)
+    except (ValueError, RecursionError, YAMLError):
         return text
     return value if isinstance(value, bool | float) or text.startswith(("[", "{")) else text
 
 
 def _merge(base: Mapping[str, Any], changes: Mapping[str, Any], at: tuple[str, ...] = ()) -> dict[str, Any]:
     merged = dict(base)
-    # A later way of saying one thing replaces an earlier way.
+    # Of the keys that set the same thing, a later one removes an earlier one.
     for where, names in ((("train",), _LENGTHS), (("distributed",), ("timeout_sec", "nccl_timeout_sec"))):
         if at == where and any(changes.get(name) is not None for name in names):
             merged = {key: value for key, value in merged.items() if key not in names}

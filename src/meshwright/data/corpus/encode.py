@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.config.data import DataSource, Format
-from meshwright.data.read.find import format_of, text_blocks
+from meshwright.data.read.find import format_of
 from meshwright.data.read.formats import read_rows
 from meshwright.data.read.rows import IGNORE, Conversation, Ids, parse_row
+from meshwright.data.read.text import text_blocks
 from meshwright.data.tokenizers.base import Span, Tokenizer
 from meshwright.errors import InputError
 

@@ -1,19 +1,12 @@
-"""Finding a source's files, and reading one as text however it was compressed or encoded."""
+"""Finding a source's files, and the format of each."""
 
-import codecs
 import glob
-import gzip
-import io
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from meshwright.config.data import DataSource, Format
 from meshwright.config.paths import expanded
-from meshwright.config.text import detect_encoding
 from meshwright.errors import InputError
 
-BLOCK_BYTES = 1 << 20
 _FORMATS: dict[str, Format] = {
     ".txt": "text",
     ".text": "text",
@@ -28,16 +21,8 @@ _FORMATS: dict[str, Format] = {
     ".npy": "npy",
     ".bin": "bin",
 }
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _NOT_DATA = ("readme.md", "readme.txt", "license.md", "license.txt", "dataset_info.json", "state.json")
-_FOREIGN = {
-    b"PK\x03\x04": "a zip archive or an Office file",
-    b"\xd0\xcf\x11\xe0": "an Office file",
-    b"%PDF-": "a PDF",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"version https://git-lfs": "a Git LFS pointer",
-}
 
 
 def find_files(source: DataSource) -> list[Path]:
@@ -104,46 +89,3 @@ def format_of(path: Path, source: DataSource) -> Format:
 
 def _suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
-
-
-def decompress(file: io.BufferedReader) -> Any:
-    """A stream of the file's content. Compression is known by the first bytes, not by the name."""
-    magic = file.peek(4)[:4]
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=file)
-    if magic in (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"):
-        import pyarrow
-
-        return pyarrow.CompressedInputStream(file, "zstd")
-    return file
-
-
-def text_blocks(file: io.BufferedReader) -> Iterator[str]:
-    """The file's text in blocks, without a byte-order mark and with every line ending as LF."""
-    stream = decompress(file)
-    data = stream.read(BLOCK_BYTES)
-    for magic, kind in _FOREIGN.items():
-        if data.startswith(magic):
-            raise InputError(f"{file.name} is {kind}; give text, JSONL, CSV or Parquet, plain, gzip or zstd.")
-    encoding = detect_encoding(data)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    line = 1
-    while True:
-        try:
-            text = decoder.decode(data, final=not data)
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
-            raise InputError(
-                f"{file.name}, line {line}: not valid {error.encoding}; save it as UTF-8."
-            ) from None
-        if (zero := text.find("\0")) >= 0:
-            line += text.count("\n", 0, zero)
-            raise InputError(
-                f"{file.name}, line {line}: a zero byte; this is not a text file, or it is damaged."
-            )
-        if text:
-            yield text
-        if not data:
-            return
-        line += text.count("\n")
-        data = stream.read(BLOCK_BYTES)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshwright.config.data import Columns, Format
-from meshwright.data.read.find import decompress, text_blocks
 from meshwright.data.read.rows import Written, column_key, columns_used, expected_columns
+from meshwright.data.read.text import decompress, text_blocks
 from meshwright.errors import InputError
 
 Rows = Iterator[tuple[int, Any]]
@@ -42,7 +42,7 @@ def _json_rows(file: io.BufferedReader, columns: Columns | None) -> Rows:
 
 
 def _wrapped_rows(value: Any, columns: Columns | None) -> list[Any]:
-    """An export often wraps its rows: {"version": 1, "data": [...]}. A conversation's turns are no rows."""
+    """The rows in an object such as {"version": 1, "data": [...]}. A conversation's turns are not rows."""
     lists = [item for item in value.values() if isinstance(item, list)] if isinstance(value, dict) else []
     if len(lists) != 1 or not lists[0] or not isinstance(row := lists[0][0], dict) or "role" in row:
         return []
@@ -58,7 +58,10 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _json_values(file: io.BufferedReader) -> Rows:
-    """Values that follow each other or fill one array, however they are spread over lines."""
+    """The values that follow each other or fill one array, however they are spread over lines.
+
+    Python's parser reads each value, because streaming parsers refuse the NaN that Python and pandas write.
+    """
     decode = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=Written).raw_decode
     blocks = text_blocks(file)
     text, at, line, in_array, finished = "", 0, 1, False, False
@@ -97,14 +100,13 @@ def _json_values(file: io.BufferedReader) -> Rows:
 
 
 def _lines(file: io.BufferedReader) -> Iterator[str]:
-    rest, count = "", 0
-    for block in text_blocks(file):
-        *lines, rest = (rest + block).split("\n")
-        yield from (line + "\n" for line in lines)
+    count = 0
+    for block in text_blocks(file, finish_line=MAX_ROW_CHARACTERS + 1):
+        lines = io.StringIO(block.removesuffix("\x1a")).readlines()
         count += len(lines)
-        if len(rest) > MAX_ROW_CHARACTERS:
-            raise _too_long(file, count + 1)
-    yield rest.removesuffix("\x1a")
+        if lines and len(lines[-1]) > MAX_ROW_CHARACTERS:
+            raise _too_long(file, count)
+        yield from lines
 
 
 def _csv_rows(file: io.BufferedReader, columns: Columns | None, delimiters: str) -> Rows:
@@ -160,7 +162,7 @@ def _arrow_rows(file: io.BufferedReader, columns: Columns | None, parquet: bool)
         if parquet:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             names = table.schema_arrow.names
-        elif file.peek(6).startswith(b"ARROW1"):
+        elif stream.peek(6).startswith(b"ARROW1"):
             table = pyarrow.ipc.open_file(stream)
             names, batches = table.schema.names, map(table.get_batch, range(table.num_record_batches))
         else:
@@ -174,5 +176,7 @@ def _arrow_rows(file: io.BufferedReader, columns: Columns | None, parquet: bool)
             batches = table.iter_batches(256, columns=wanted, use_threads=False)
         parts = (batch.select(wanted).slice(at, 256) for batch in batches for at in range(0, len(batch), 256))
         yield from enumerate((row for part in parts for row in part.to_pylist()), 1)
-    except (pyarrow.ArrowException, UnicodeError) as error:
+    except InputError:
+        raise
+    except Exception as error:  # The errors of pyarrow and the decompressors have no common base.
         raise InputError(f"{file.name} is not valid {'Parquet' if parquet else 'Arrow'}: {error}") from None

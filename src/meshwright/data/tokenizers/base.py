@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from json import detect_encoding
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from meshwright.config.paths import expanded
-from meshwright.config.text import detect_encoding
 from meshwright.errors import InputError
 
 Span = tuple[int, int]
