@@ -16,7 +16,8 @@ from pathlib import Path
 import torch
 
 from meshwright.checkpoint.folders import flush
-from meshwright.checkpoint.store import find_checkpoint, write_checkpoint
+from meshwright.checkpoint.store import find_checkpoint
+from meshwright.checkpoint.writing import write_checkpoint
 from meshwright.observe.callbacks import Callback
 from meshwright.runtime.shards import Shard
 from meshwright.train.trainer import Trainer

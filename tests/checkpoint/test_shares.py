@@ -10,7 +10,8 @@ from torch import nn
 import meshwright as mw
 from meshwright.checkpoint import snapshot
 from meshwright.checkpoint.shares import share_to_write
-from meshwright.checkpoint.store import find_checkpoint, write_checkpoint
+from meshwright.checkpoint.store import find_checkpoint
+from meshwright.checkpoint.writing import write_checkpoint
 from meshwright.errors import RunError
 from meshwright.launch.local import launch
 from meshwright.runtime.session import alone_on_cpu

@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from meshwright.checkpoint.store import find_checkpoint, open_checkpoint, write_checkpoint
+from meshwright.checkpoint.store import find_checkpoint, open_checkpoint
+from meshwright.checkpoint.writing import write_checkpoint
 from meshwright.config import DistributedConfig
 from meshwright.errors import InputError, RunError
 from meshwright.launch.local import launch
@@ -18,8 +19,7 @@ GRID = torch.arange(35.0).view(5, 7)
 CPU = DistributedConfig(device="cpu")
 
 
-def whole(name, tensor, **options):
-    return Shard(name, tuple(tensor.shape), (0,) * tensor.ndim, tensor, **options)
+whole = Shard.whole
 
 
 def write(folder, *shards, step=1):

@@ -108,7 +108,7 @@ def test_a_step_that_the_device_skips_leaves_no_trace(settings, dtype):
                 optimizers.step(torch.where(applies, 0.5, torch.nan), applies)
                 if not applies:
                     optimizers.forget_step()
-        return [weight, *(shard.local for shard in optimizers.state())]
+        return [weight, *(value for _, _, value in optimizers.state())]
 
     bad = torch.full_like(start, torch.nan)
     torch.testing.assert_close(

@@ -220,3 +220,26 @@ def test_a_checkpoint_that_a_live_run_saves_during_the_read_is_left_alone(tmp_pa
         "step-000001",
         "step-000002",
     ]
+
+
+def test_an_optimizer_with_numbers_and_lists_in_its_state_resumes_exactly(tmp_path):
+    def stepped(runtime, steps):
+        torch.manual_seed(0)
+        model = toys.Net()
+        optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=2)
+        runtime.load_checkpoint(tmp_path, model, optimizer)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := toys.cross_entropy(model, _batch())).backward()
+            return loss
+
+        for _ in range(steps):
+            optimizer.step(closure)
+        return model, optimizer
+
+    with mw.setup_distributed(CPU) as runtime:
+        expected = stepped(runtime, 2)[0].state_dict()
+        runtime.save_checkpoint(tmp_path, 1, *stepped(runtime, 1))
+        torch.testing.assert_close(stepped(runtime, 1)[0].state_dict(), expected, rtol=0, atol=0)
+    assert stored_tensors(tmp_path)["optimizer/enter.weight/n_iter:number"] >= 1

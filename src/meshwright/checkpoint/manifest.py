@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from meshwright.checkpoint.schema import first_problem
 from meshwright.errors import InputError
 
 FORMAT_VERSION = 1
@@ -68,7 +69,7 @@ class Manifest:
     files: dict[Annotated[str, Field(pattern=r"^rank-[0-9]+\.safetensors$")], File]
     tensors: dict[str, Stored]
     state: dict[str, Any]
-    """The trainer's: the step, the position in the data and the like."""
+    """JSON values, whose types `schema.py` gives."""
     run: RunRecord
 
 
@@ -104,8 +105,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         return _MANIFEST.validate_python(body)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise Damaged(folder, f"{MANIFEST}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise Damaged(folder, f"{MANIFEST}: {first_problem(error)}") from None
 
 
 def check_files(folder: Path, files: dict[str, File], *, checksums: bool) -> None:

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,13 @@ from meshwright.checkpoint.manifest import (
     check_files,
     read_manifest,
 )
-from meshwright.checkpoint.writing import box_key, write_checkpoint
+from meshwright.checkpoint.schema import AnyState, TrainerState, parse_state, trainer_state
+from meshwright.checkpoint.writing import box_key
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard
-
-__all__ = ["Checkpoint", "Entry", "find_checkpoint", "newest_whole", "open_checkpoint", "write_checkpoint"]
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +46,27 @@ class Checkpoint:
 
     folder: Path
     state: dict[str, Any]
+    """As it is stored. `step` and `trainer` give it with its types."""
     tensors: dict[str, Entry]
     files: dict[str, File]
     run: RunRecord
+
+    @cached_property
+    def step(self) -> int:
+        return parse_state(AnyState, self.state, self.folder).step
+
+    @cached_property
+    def trainer(self) -> TrainerState | None:
+        """The trainer's state, or None if a hand-written loop wrote the checkpoint."""
+        return trainer_state(self.state, self.folder)
+
+    @property
+    def has_frozen(self) -> bool:
+        return self.trainer is None or self.trainer.has_frozen
+
+    def under(self, prefix: str) -> dict[str, Entry]:
+        """The tensors whose keys begin with `prefix`, by the rest of their keys."""
+        return {key.removeprefix(prefix): e for key, e in self.tensors.items() if key.startswith(prefix)}
 
     def read(self, key: str, box: Box | None = None) -> torch.Tensor:
         """A tensor, or a part of it, on the host."""

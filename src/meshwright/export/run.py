@@ -10,6 +10,7 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
+from meshwright.checkpoint.schema import MODEL
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint
 from meshwright.config import Config
 from meshwright.config.export import ExportDtype
@@ -89,9 +90,7 @@ def export_run(
         with runtime.together():
             job = resolved or reopen(path, checkpoint)
             contents = _contents(job, checkpoint, rounding, merge)
-        write_folder(
-            folder, contents, {"run": _run_id(job.config), "step": checkpoint.state["step"]}, runtime
-        )
+        write_folder(folder, contents, {"run": _run_id(job.config), "step": checkpoint.step}, runtime)
         if (lost := rounding.lost_share(runtime)) > 0.25:
             logger.warning(
                 "Rounding moved the weights by %.0f%% of what training moved them, so much of what was "
@@ -108,11 +107,11 @@ def export_run(
 def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: bool) -> Contents:
     config, provider = job.config, job.provider
     model = _checked_model(config, provider, merge)
-    then, now = checkpoint.state.get("base"), provider.identity().get("model.source")
-    if then != now and not checkpoint.state.get("has_frozen", True):
+    then, now = checkpoint.trainer and checkpoint.trainer.base, provider.identity().get("model.source")
+    if then != now and not checkpoint.has_frozen:
         raise InputError(f"{checkpoint.folder} was trained on top of {then}, but model.source is now {now}.")
     shapes = saved_shapes(model)
-    optional = [] if checkpoint.state.get("has_frozen", True) else _frozen(model)
+    optional = [] if checkpoint.has_frozen else _frozen(model)
     tensors = check_fit(str(checkpoint.folder), _stored(checkpoint), shapes, optional)
     if moved := [name for name in _balancing_biases(model) if tensors.pop(name).whole().any()]:
         raise InputError(f"{_NO_BIAS} ({list_names(moved, 1)}); only model.balancing='bias' has one.")
@@ -186,9 +185,8 @@ def _frozen_tensors(
 
 def _stored(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     return {
-        key.removeprefix("model/"): LazyTensor(entry.shape, entry.dtype, partial(checkpoint.read, key))
-        for key, entry in checkpoint.tensors.items()
-        if key.startswith("model/")
+        name: LazyTensor(entry.shape, entry.dtype, partial(checkpoint.read, MODEL + name))
+        for name, entry in checkpoint.under(MODEL).items()
     }
 
 

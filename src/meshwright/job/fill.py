@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
+from meshwright.checkpoint.schema import MODEL
 from meshwright.checkpoint.store import Checkpoint
 from meshwright.errors import InputError, list_names
 from meshwright.job.build import Model
-from meshwright.models import lora
-from meshwright.models.lora import is_adapter
+from meshwright.models.lora import initialize_adapter, is_adapter
 from meshwright.models.provider import ModelProvider
 from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime
@@ -27,11 +27,11 @@ def fill_model(
     with runtime.together():
         for shard in missing:
             _raw(shard).fill_(_unset(shard))
-        wanted = [shard for shard in missing if not lora.is_adapter(shard.name)]
+        wanted = [shard for shard in missing if not is_adapter(shard.name)]
         loaded = model.provider.load(wanted, runtime) if wanted else ()
         for shard in missing:
-            if lora.is_adapter(shard.name):
-                lora.initialize_adapter(shard, seed, live_adapters)
+            if is_adapter(shard.name):
+                initialize_adapter(shard, seed, live_adapters)
             elif shard.name not in loaded:
                 model.provider.initialize(shard, seed)
         _check_filled(missing, model.provider)
@@ -71,8 +71,8 @@ def fill_rest(
 ) -> None:
     """Frozen weights that a checkpoint leaves out, and no source has, must be drawn from the same seed."""
     drawn = fill_model(model, seed, runtime, have)
-    if checkpoint is not None and not checkpoint.state.get("has_frozen", True):
-        then = checkpoint.state["config"]["train"]["seed"]
+    if checkpoint and checkpoint.trainer and not checkpoint.has_frozen:
+        then = checkpoint.trainer.setting("train", "seed")
         lost = [name for name in drawn & model.shapes.keys() if not is_adapter(name)]
         with runtime.together():
             if lost and seed != then:
@@ -84,19 +84,19 @@ def fill_rest(
 
 def read_weights(model: Model, checkpoint: Checkpoint, exact: bool) -> set[str]:
     """Returns the names that were read. Unless `exact`, the model may have adapters that are new."""
-    stored = {
-        k.removeprefix("model/"): entry for k, entry in checkpoint.tensors.items() if k.startswith("model/")
-    }
-    has_frozen = checkpoint.state.get("has_frozen", True)
-    needed = model.shapes.keys() if has_frozen else model.trained if exact else set()
+    stored, state = checkpoint.under(MODEL), checkpoint.trainer
+    needed = model.shapes.keys() if checkpoint.has_frozen else model.trained if exact else set()
     optional = [name for name in model.shapes if name not in needed or (is_adapter(name) and not exact)]
     check_fit(checkpoint.folder, stored, model.shapes, optional, unused=model.weights.buffer_names)
-    base, ours = checkpoint.state.get("base"), model.provider.identity().get("model.source")
-    if not has_frozen and base != ours:
-        raise InputError(f"{checkpoint.folder} holds only what was trained on top of {base}, not of {ours}.")
-    checkpoint.read_into(prefixed("model", [shard for shard in model.shards if shard.name in stored]))
+    ours = model.provider.identity().get("model.source")
+    if state and not state.has_frozen and state.base != ours:
+        raise InputError(
+            f"{checkpoint.folder} holds only what was trained on top of {state.base}, not of {ours}."
+        )
+    checkpoint.read_into(keyed([shard for shard in model.shards if shard.name in stored]))
     return set(stored)
 
 
-def prefixed(prefix: str, shards: list[Shard]) -> list[Shard]:
-    return [replace(shard, name=f"{prefix}/{shard.name}") for shard in shards]
+def keyed(shards: list[Shard]) -> list[Shard]:
+    """A model's shards under their keys in a checkpoint."""
+    return [replace(shard, name=MODEL + shard.name) for shard in shards]

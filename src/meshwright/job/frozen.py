@@ -18,7 +18,7 @@ def build_reference(resolved: Resolved, runtime: Runtime) -> tuple[Model, str | 
     model = build_model(replace(resolved, config=without_masters(config)), runtime)
     if config.checkpoint.branch_from is not None:
         checkpoint = find_checkpoint(config.checkpoint.branch_from, runtime)
-        origin = f"step {checkpoint.state.get('step')}, saved at {checkpoint.run.time}"
+        origin = f"step {checkpoint.step}, saved at {checkpoint.run.time}"
         with runtime.together():
             have = read_weights(model, checkpoint, exact=False)
     fill_rest(model, config.train.seed, runtime, have, checkpoint)

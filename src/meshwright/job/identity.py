@@ -66,14 +66,14 @@ def recorded_identity(
 ) -> Identity:
     """A checkpoint's identity as this release would record it, to compare with the `current` job's."""
     values = {key: value for key, value in LATER_KEYS.items() if key in current} | checkpoint.run.identity
-    if implementation := recorded_implementation(values, checkpoint.state):
+    if implementation := recorded_implementation(values, checkpoint.trainer):
         values[_IMPLEMENTATION] = implementation
     # The first release recorded these two defaults as they were written.
     if "schedule.warmup_steps" in values and values["schedule.warmup_steps"] is None:
         values["schedule.warmup_steps"] = min(values["train.steps"] // 10, 100)
-    if values.get(_DTYPE) == "auto":
+    if checkpoint.trainer and values.get(_DTYPE) == "auto":
         # It recorded no device but the one that the job named, and let `auto` resume on any.
-        was_on_cpu = checkpoint.state["config"]["distributed"]["device"] == "cpu"
+        was_on_cpu = checkpoint.trainer.setting("distributed", "device") == "cpu"
         likely = _name(compute_dtype("auto", torch.device("cpu") if was_on_cpu else device))
         if config.distributed.param_dtype in ("auto", likely):
             values[_DTYPE] = current[_DTYPE]

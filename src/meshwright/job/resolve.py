@@ -13,6 +13,7 @@ from torch import nn
 
 from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.manifest import Damaged, read_manifest
+from meshwright.checkpoint.schema import TrainerState, trainer_state
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint
 from meshwright.config import Config, load_config
 from meshwright.config.explain import validate
@@ -103,9 +104,9 @@ def default_task(resolved: Resolved) -> Task:
     return LogitsTask()
 
 
-def recorded_implementation(recorded: dict[str, Any], state: dict[str, Any]) -> str | None:
+def recorded_implementation(recorded: dict[str, Any], state: TrainerState | None) -> str | None:
     """The `model.implementation` that trained a checkpoint, or None if the model was the user's own."""
-    if state.get("own_model", True):
+    if state is None or state.own_model:
         return None
     # In the first release, only the names of the provider's keys told the two apart.
     return recorded.get(
@@ -121,7 +122,7 @@ def reopen(path: str | Path, checkpoint: Checkpoint | None = None, **changes: di
     checkpoint = checkpoint or find_checkpoint(path)
     config = stored_config(checkpoint).replace(**changes)
     code = load_code(config, Code(), only=["model"])
-    if checkpoint.state.get("own_model") and code.model is None:
+    if checkpoint.trainer and checkpoint.trainer.own_model and code.model is None:
         raise InputError(f"The model of {path} was given to the Trainer in Python; name it as code.model.")
     config, source = pin_source(config)
     tokenizer = _tokenizer(config, source)
@@ -130,12 +131,12 @@ def reopen(path: str | Path, checkpoint: Checkpoint | None = None, **changes: di
 
 def stored_config(checkpoint: Checkpoint) -> Config:
     """The job that wrote a checkpoint. Only the run's `config.toml` can name code, never a checkpoint."""
-    if not isinstance(values := checkpoint.state.get("config"), dict):
+    if checkpoint.trainer is None:
         raise InputError(f"{checkpoint.folder} was not written by the trainer: it records no job.")
     job_file = checkpoint.folder.absolute().parent.parent / "config.toml"
     code = load_config(job_file).code.model_dump() if job_file.is_file() else {}
-    config = validate(Config, {**values, "code": code})
-    implementation = recorded_implementation(checkpoint.run.identity, checkpoint.state)
+    config = validate(Config, {**checkpoint.trainer.config, "code": code})
+    implementation = recorded_implementation(checkpoint.run.identity, checkpoint.trainer)
     return config.replace(model={"implementation": implementation}) if implementation else config
 
 
@@ -206,7 +207,8 @@ def _pin_implementation(config: Config, source: Source | None) -> Config:
         recorded = manifest.run.identity
         # `plan` and `verify` may try another model on a job whose folder holds a run.
         same_family = recorded.get("model.config.model_type") == _model_keys(config, source).get("model_type")
-        if same_family and recorded_implementation(recorded, manifest.state) == "transformers":
+        state = trainer_state(manifest.state, folder) if same_family else None
+        if recorded_implementation(recorded, state) == "transformers":
             return config.replace(model={"implementation": "transformers"})
         break
     return config

@@ -5,8 +5,7 @@ dispatch is on the path. That is right for any rule that treats each element by 
 """
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +27,6 @@ from meshwright.runtime.shards import Shard
 OptimizerFactory = Callable[[list[dict[str, Any]]], Optimizer]
 ScheduleFactory = Callable[[Optimizer, int], LRScheduler]
 _NEED_WHOLE_MATRICES = ("Muon", "Adafactor", "LBFGS")
-_NUMBER = ":number"  # Marks state that the optimizer keeps as a Python number.
 
 
 class Optimizers:
@@ -43,7 +41,7 @@ class Optimizers:
     ) -> None:
         """`stages` holds each local stage's trained shards."""
         self._config, self._total_steps = config, total_steps
-        self._shards = {shard.local: shard for stage in stages for shard in stage}
+        self.shards = {shard.local: shard for stage in stages for shard in stage}
         self._optimizers: list[Optimizer] = []
         for stage in filter(None, stages):
             self._optimizers += (
@@ -55,7 +53,7 @@ class Optimizers:
         self._step = 1
         for optimizer in self._optimizers if factory else ():
             if type(optimizer).__name__ in _NEED_WHOLE_MATRICES:
-                self._require_whole(type(optimizer).__name__, list(self._shards.values()))
+                self._require_whole(type(optimizer).__name__, list(self.shards.values()))
 
     def _built_in(self, shards: Sequence[Shard], runtime: Runtime) -> list[Optimizer]:
         config, given = self._config, self._config.optimizer
@@ -66,10 +64,10 @@ class Optimizers:
         optimizers: list[Optimizer] = []
         if matrices:
             rates = {"lr": given.lr, "weight_decay": given.weight_decay, "momentum": given.muon_momentum}
-            optimizers.append(Muon(_groups(matrices, config, True), self._shards, runtime, **rates))
+            optimizers.append(Muon(_groups(matrices, config, True), self.shards, runtime, **rates))
         if groups := _groups([shard for shard in shards if shard not in matrices], config, True):
-            if any(tensor.dtype == torch.bfloat16 for tensor in self._shards):
-                optimizers.append(StochasticAdamW(groups, self._shards, config.train.seed, **settings))
+            if any(tensor.dtype == torch.bfloat16 for tensor in self.shards):
+                optimizers.append(StochasticAdamW(groups, self.shards, config.train.seed, **settings))
             else:
                 optimizers.append(torch.optim.AdamW(groups, fused=True, **settings))
         return optimizers
@@ -78,7 +76,7 @@ class Optimizers:
         """Make AdamW's state now. Left to its first step, it would fragment the memory of the activations."""
         for optimizer in self._optimizers:
             if _is_fused_adamw(optimizer) and not optimizer.state and not optimizer.defaults["amsgrad"]:
-                for tensor in (tensor for group in optimizer.param_groups for tensor in group["params"]):
+                for tensor in _tensors(optimizer):
                     moments = {key: torch.zeros_like(tensor) for key in ("exp_avg", "exp_avg_sq")}
                     optimizer.state[tensor] = {"step": tensor.new_zeros((), dtype=torch.float32), **moments}
 
@@ -109,8 +107,7 @@ class Optimizers:
             elif isinstance(optimizer, SkippableOptimizer):
                 optimizer.factor, optimizer.applies = factor.float(), applies
             else:
-                tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-                private.foreach_mul_([tensor.grad for tensor in tensors], factor.float())
+                private.foreach_mul_([tensor.grad for tensor in _tensors(optimizer)], factor.float())
             optimizer.step()
 
     def forget_step(self) -> None:
@@ -119,52 +116,37 @@ class Optimizers:
             if isinstance(optimizer, SkippableOptimizer):
                 optimizer.forget_step()
 
-    def state(self) -> list[Shard]:
-        """Each entry as `<weight>/<key>`: a shard like its weight's, or a whole tensor."""
-        shards = []
-        for optimizer in self._optimizers:
-            for tensor, state in optimizer.state.items():
-                weight = self._shards[tensor]
-                for key, value in state.items():
-                    if value is not None:
-                        shards.append(self._describe(weight, key, value, type(optimizer).__name__))
-        return shards
-
-    def _describe(self, weight: Shard, key: str, value: Any, rule: str) -> Shard:
-        name = f"{weight.name}/{key}"
-        if isinstance(value, int | float):
-            name += _NUMBER
-            value = torch.tensor(value, dtype=torch.int64 if isinstance(value, int) else torch.float64)
-        if not isinstance(value, Tensor):
-            raise InputError(
-                f"{rule} keeps a {type(value).__name__} as {key!r}; only tensors and numbers are saved."
-            )
-        if value.shape == weight.local.shape:
-            return replace(weight, name=name, local=value)
-        if value.ndim:
-            self._require_whole(rule, [weight])
-        return Shard(
-            name, tuple(value.shape), (0,) * value.ndim, value, weight.owner and not any(weight.start)
+    @property
+    def is_adamw(self) -> bool:
+        """Whether every weight's state is AdamW's: a step and two moments."""
+        return all(
+            type(optimizer) in (torch.optim.AdamW, StochasticAdamW) and not optimizer.defaults.get("amsgrad")
+            for optimizer in self._optimizers
         )
 
-    def load(
-        self, shapes: Mapping[str, tuple[int, ...]], read: Callable[[str, Shard | None], Tensor]
-    ) -> None:
-        """Take the state that `shapes` lists. `read` gives a shard's part of an entry, or for None all."""
-        by_weight: dict[str, list[str]] = {}
-        for name in shapes:
-            by_weight.setdefault(name.rpartition("/")[0], []).append(name)
+    def state(self) -> Iterator[tuple[Shard, str, Tensor | float]]:
+        """The weight, key and value of each entry of the state. Refuses what a checkpoint cannot hold."""
+        for optimizer in self._optimizers:
+            rule = type(optimizer).__name__
+            for tensor, entries in optimizer.state.items():
+                for key, value in entries.items():
+                    if not isinstance(value, Tensor | int | float | None):
+                        kind = type(value).__name__
+                        raise InputError(
+                            f"{rule} keeps a {kind} as {key!r}; only tensors and numbers are saved."
+                        )
+                    if isinstance(value, Tensor) and value.ndim and value.shape != tensor.shape:
+                        self._require_whole(rule, [self.shards[tensor]])
+                    if value is not None:
+                        yield self.shards[tensor], key, value
+
+    def load(self, state: Mapping[str, dict[str, Any]]) -> None:
+        """Take the entries that `state` has for each weight's name."""
         for optimizer in self._optimizers:
             saved = optimizer.state_dict()
-            tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-            for index, weight in enumerate(map(self._shards.__getitem__, tensors)):
-                for name in by_weight.get(weight.name, ()):
-                    key, value = (
-                        name.rpartition("/")[2],
-                        read(name, weight if shapes[name] == weight.shape else None),
-                    )
-                    entry = value.item() if key.endswith(_NUMBER) else value
-                    saved["state"].setdefault(index, {})[key.removesuffix(_NUMBER)] = entry
+            for index, tensor in enumerate(_tensors(optimizer)):
+                if entries := state[self.shards[tensor].name]:
+                    saved["state"][index] = saved["state"].get(index, {}) | entries
             optimizer.load_state_dict(saved)
         self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
@@ -175,6 +157,10 @@ class Optimizers:
                     f"{rule} needs whole matrices, but this layout splits {shard.name}; use dp_shard=1 and "
                     "dp_replicate=-1, or an element-wise optimizer."
                 )
+
+
+def _tensors(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def _is_fused_adamw(optimizer: Optimizer) -> bool:

@@ -119,7 +119,7 @@ class LoopRuntime(Runtime):
         with self.together():
             state = read_state(checkpoint, model, optimizer, self)
             for step, folder in earlier:
-                if step > state["step"]:  # It is damaged, and in the way of saving that step again.
+                if step > checkpoint.step:  # It is damaged, and in the way of saving that step again.
                     folders.set_aside(folder)
         return state
 

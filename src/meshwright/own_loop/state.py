@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import Shard as Sharded
 from torch.optim import Optimizer
 
-from meshwright.checkpoint.store import Checkpoint, write_checkpoint
-from meshwright.checkpoint.tree import pack, unpack
+from meshwright.checkpoint.optimizer import encode_entry, read_optimizer_state
+from meshwright.checkpoint.schema import MODEL, LoopState
+from meshwright.checkpoint.store import Checkpoint
+from meshwright.checkpoint.tree import loop_state, pack
+from meshwright.checkpoint.writing import write_checkpoint
 from meshwright.errors import InputError
 from meshwright.parallel.fsdp import reshard
 from meshwright.runtime.fit import check_fit
@@ -40,65 +42,49 @@ def write_state(
     folder: Path, model: nn.Module, optimizer: Optimizer | None, state: dict[str, Any], runtime: Runtime
 ) -> None:
     with runtime.together():
-        shards, small = _model_shards(model, runtime), dict[str, Any](state=state)
+        shards, loop = _model_shards(model, runtime), LoopState(state)
         if optimizer is not None:
             names = _names(model, optimizer)
-            small["groups"] = [
+            loop.groups.extend(
                 g | {"params": [names[p] for p in g["params"]]} for g in optimizer.param_groups
-            ]
-            small["rest"] = rest = {name: dict[str, Any]() for name in names.values()}
+            )
             for weight, entries in optimizer.state.items():
                 for key, value in entries.items():
-                    if isinstance(value, Tensor) and value.shape == weight.shape:
-                        shards.append(shard_of(f"optimizer/{names[weight]}/{key}", value, runtime))
-                    elif isinstance(value, DTensor):
+                    if isinstance(value, DTensor) and value.shape != weight.shape:
                         rule = type(optimizer).__name__
                         raise InputError(f"{rule} keeps {key!r} sharded, but not in its weight's shape.")
+                    if isinstance(value, Tensor) or type(value) in (int, float):
+                        shards.append(shard_of(*encode_entry(names[weight], key, value), runtime))
                     else:
-                        rest[names[weight]][key] = value
-        packed, tensors = pack(small, runtime.is_main_process)
+                        loop.rest.setdefault(names[weight], {})[key] = value
+        packed, tensors = pack(vars(loop), runtime.is_main_process)
     write_checkpoint(folder, shards + tensors, {"step": state["step"], "loop": packed}, runtime)
 
 
 def read_state(
     checkpoint: Checkpoint, model: nn.Module, optimizer: Optimizer | None, runtime: Runtime
 ) -> dict[str, Any]:
-    """A trainer's checkpoint gives the weights only."""
-    small = unpack(checkpoint.state.get("loop"), checkpoint) or {"state": {"step": checkpoint.state["step"]}}
+    """Load the model and the optimizer, and return the user's state. The trainer's has only the step."""
+    loop = loop_state(checkpoint) or LoopState({"step": checkpoint.step})
     shards = _model_shards(model, runtime)
-    stored = {key: entry for key, entry in checkpoint.tensors.items() if key.startswith("model/")}
-    check_fit(checkpoint.folder, stored, {shard.name: shard.shape for shard in shards})
-    saved = None if optimizer is None else _optimizer_state(checkpoint, small, model, optimizer, runtime)
-    checkpoint.read_into(shards)
-    if optimizer is not None and saved is not None:
-        optimizer.load_state_dict(saved)
-    return small["state"]
-
-
-def _optimizer_state(
-    checkpoint: Checkpoint, small: dict[str, Any], model: nn.Module, optimizer: Optimizer, runtime: Runtime
-) -> dict[str, Any]:
-    """As `load_state_dict` takes it, with names where torch would number the weights."""
+    check_fit(checkpoint.folder, checkpoint.under(MODEL), {s.name.removeprefix(MODEL): s.shape for s in shards})
+    if optimizer is None:
+        checkpoint.read_into(shards)
+        return loop.state
     names = _names(model, optimizer)
     ours = [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
-    if ours != [group["params"] for group in small.get("groups", ())]:
+    if ours != [group.get("params") for group in loop.groups]:
         raise InputError(f"{checkpoint.folder} holds no optimizer with these parameter groups.")
-    weights, state, shards = {name: weight for weight, name in names.items()}, small["rest"], []
-    for path, entry in checkpoint.tensors.items():
-        if path.startswith("optimizer/"):
-            name, _, key = path.removeprefix("optimizer/").rpartition("/")
-            state[name][key] = torch.zeros_like(weights[name], dtype=entry.dtype)
-            shards.append(shard_of(path, state[name][key], runtime))
+    state = read_optimizer_state(checkpoint, {w: shard_of(name, w, runtime) for w, name in names.items()})
     checkpoint.read_into(shards)
-    return {"state": state, "param_groups": small["groups"]}
+    optimizer.load_state_dict({"state": state, "param_groups": loop.groups})  # Names stand in for numbers.
+    return loop.state
 
 
 def _model_shards(model: nn.Module, runtime: Runtime) -> list[Shard]:
     reshard(model)
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    return [
-        shard_of(f"model/{name}", tensors[name], runtime) for name in saved_shapes(model) if name in tensors
-    ]
+    return [shard_of(MODEL + name, tensors[name], runtime) for name in saved_shapes(model) if name in tensors]
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, str]:

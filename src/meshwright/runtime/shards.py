@@ -76,6 +76,11 @@ class Shard:
     copies: Copies | None = None
     """The ranks that share the work of saving these elements. With None, the owner saves them all."""
 
+    @classmethod
+    def whole(cls, name: str, tensor: torch.Tensor, owner: bool = True) -> "Shard":
+        """The shard that is all of `tensor`."""
+        return cls(name, tuple(tensor.shape), (0,) * tensor.ndim, tensor, owner)
+
     @property
     def box(self) -> Box:
         return Box(self.start, tuple(self.local.shape))

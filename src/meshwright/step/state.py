@@ -1,24 +1,23 @@
-"""What a checkpoint holds of a job, and putting it back.
-
-Tensors are `model/<name>`, `optimizer/<name>/<key>` and `task/<number>`; all else is JSON.
-"""
+"""Capturing an engine's state for a checkpoint, and restoring it from one."""
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
+from meshwright.checkpoint.optimizer import encode_entry, read_optimizer_state
+from meshwright.checkpoint.schema import MODEL, TaskState, TrainerState
 from meshwright.checkpoint.store import Checkpoint
 from meshwright.checkpoint.tree import pack, unpack
 from meshwright.job.build import Model
-from meshwright.job.fill import fill_rest, prefixed, read_weights
+from meshwright.job.fill import fill_rest, keyed, read_weights
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.step.engine import Engine
 
 logger = logging.getLogger(__name__)
+_ADAMW_KEYS = frozenset({"step", "exp_avg", "exp_avg_sq"})
 
 
 @dataclass(frozen=True)
@@ -32,29 +31,29 @@ class Start:
     """Whether to load the optimizer's state."""
 
 
-def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], dict[str, Any]]:
+def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], TrainerState]:
     """A collective call. The shards are the live tensors, not copies."""
     model, runtime = engine.model, engine.runtime
     kept = [s for s in model.weights.parameters if s.trainable or with_frozen]
     kept += [shard for shard in model.weights.buffers if shard.name not in model.weights.transient]
     with runtime.together():
-        shards = prefixed("model", kept) + prefixed("optimizer", engine.optimizers.state())
+        shards = keyed(kept) + [_optimizer_shard(*entry) for entry in engine.optimizers.state()]
 
     reports = engine.passes.counts and runtime.mesh.dp.rank == 0
     mine = [map_tensors(lambda t: t.detach().cpu(), engine.task.state_dict())] if reports else []
     (task,) = (state for states in runtime.all_gather_objects(mine) for state in states)
-    # Metrics that are waiting for the next logging step belong to the run too.
     pending = engine.metrics.reduce(runtime.mesh.world.group).cpu()
-    packed, tensors = pack({"task": task, "metrics": pending}, runtime.is_main_process)
-    return shards + tensors, {
-        "config": engine.config.model_dump(mode="json", exclude={"code"}),
-        "own_model": engine.resolved.code.model is not None,
-        "base": model.provider.identity().get("model.source"),
-        "has_frozen": with_frozen,
-        "position": engine.progress.position,
-        "tokens": engine.progress.tokens,
-        "packed": packed,
-    }
+    packed, tensors = pack(vars(TaskState(task, pending)), runtime.is_main_process)
+    return shards + tensors, TrainerState(
+        step=engine.progress.step,
+        config=engine.config.model_dump(mode="json", exclude={"code"}),
+        own_model=engine.resolved.code.model is not None,
+        base=model.provider.identity().get("model.source"),
+        has_frozen=with_frozen,
+        position=engine.progress.position,
+        tokens=engine.progress.tokens,
+        packed=packed,
+    )
 
 
 def restore(engine: Engine, start: Start | None) -> None:
@@ -65,8 +64,8 @@ def restore(engine: Engine, start: Start | None) -> None:
             have = read_weights(engine.model, start.checkpoint, start.resumed)
             if start.optimizer:
                 _read_optimizer(engine, start.checkpoint)
-            if start.resumed and "position" in start.checkpoint.state:  # An own loop's has only weights.
-                _read_progress(engine, start.checkpoint)
+            if start.resumed and start.checkpoint.trainer:
+                _read_progress(engine, start.checkpoint.trainer, start.checkpoint)
     fill_rest(
         engine.model, engine.config.train.seed, engine.runtime, have, start.checkpoint if start else None
     )
@@ -93,34 +92,40 @@ def saves_frozen(engine: Engine, start: Start | None) -> bool:
     """Frozen weights stay if they came from a checkpoint, or if a resume could not tell them from others."""
     wanted = engine.config.model.save_frozen
     is_known = engine.resolved.code.model is None or "model.source" in engine.model.provider.identity()
-    inherited = start is not None and any(
-        f"model/{name}" in start.checkpoint.tensors
-        for name in engine.model.shapes.keys() - engine.model.trained
-    )
+    frozen = engine.model.shapes.keys() - engine.model.trained
+    inherited = start is not None and not frozen.isdisjoint(start.checkpoint.under(MODEL))
     return inherited or (not (engine.config.lora and is_known) if wanted is None else wanted)
 
 
+def _optimizer_shard(weight: Shard, key: str, value: torch.Tensor | float) -> Shard:
+    """An entry is split like its weight if it has the same shape. Otherwise one rank writes it whole."""
+    name, tensor = encode_entry(weight.name, key, value)
+    if tensor.shape == weight.local.shape:
+        return replace(weight, name=name, local=tensor)
+    return Shard.whole(name, tensor, weight.owner and not any(weight.start))
+
+
 def _read_optimizer(engine: Engine, checkpoint: Checkpoint) -> None:
-    prefix, rule = "optimizer/", engine.config.optimizer.model_dump(include={"name", "muon_except"})
-    then = checkpoint.state.get("config", {}).get("optimizer", rule)
-    if any(then.get(key) != value for key, value in rule.items()):
+    optimizers, rule = engine.optimizers, engine.config.optimizer.model_dump(include={"name", "muon_except"})
+    if checkpoint.trainer and any(checkpoint.trainer.setting("optimizer", key) != rule[key] for key in rule):
         logger.warning("%s has the state of another optimizer, so this one starts afresh.", checkpoint.folder)
         return
-    shapes = {
-        k.removeprefix(prefix): tuple(e.shape) for k, e in checkpoint.tensors.items() if k.startswith(prefix)
-    }
-    engine.optimizers.load(
-        shapes, lambda name, shard: checkpoint.read(prefix + name, shard.box if shard else None)
-    )
+    state = read_optimizer_state(checkpoint, optimizers.shards)
+    # A hand-written loop does not record its optimizer's class, and only AdamW's keys tell what they mean.
+    kinds = {frozenset(entries) for entries in state.values() if entries}
+    if checkpoint.trainer or (rule["name"] == "adamw" and optimizers.is_adamw and kinds <= {_ADAMW_KEYS}):
+        optimizers.load(state)
+    else:
+        logger.warning(
+            "The optimizer starts afresh: from a hand-written loop, only AdamW's state goes on, in AdamW."
+        )
 
 
-def _read_progress(engine: Engine, checkpoint: Checkpoint) -> None:
-    state, sources = checkpoint.state, len(engine.progress.position)
-    position = (*state["position"], *[0] * sources)[:sources]  # With `allow_changes` the sources may differ.
-    engine.progress = replace(engine.progress, position=position, step=state["step"], tokens=state["tokens"])
-    unpacked = unpack(state["packed"], checkpoint)
-    engine.task.load_state_dict(
-        map_tensors(lambda tensor: tensor.to(engine.runtime.device), unpacked["task"])
-    )
-    if engine.runtime.is_main_process and unpacked["metrics"].shape == engine.metrics.buffer.shape:
-        engine.metrics.buffer.copy_(unpacked["metrics"])
+def _read_progress(engine: Engine, state: TrainerState, checkpoint: Checkpoint) -> None:
+    sources = len(engine.progress.position)
+    position = (*state.position, *[0] * sources)[:sources]  # With `allow_changes` the sources may differ.
+    engine.progress = replace(engine.progress, position=position, step=state.step, tokens=state.tokens)
+    saved = unpack(TaskState, state.packed, checkpoint)
+    engine.task.load_state_dict(map_tensors(lambda tensor: tensor.to(engine.runtime.device), saved.task))
+    if engine.runtime.is_main_process and saved.metrics.shape == engine.metrics.buffer.shape:
+        engine.metrics.buffer.copy_(saved.metrics)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -122,7 +122,6 @@ class Loop:
                 raise RunError(f"The weights are not finite after step {step}, so they were not saved.")
         self.reporter.sync()
         shards, state = capture(self.engine, self.saves_frozen)
-        self.saver.save(
-            step, shards, state | {"trackers": self.reporter.trackers.state()}, eval_loss=eval_loss
-        )
+        state = replace(state, trackers=self.reporter.trackers.state())
+        self.saver.save(step, shards, vars(state), eval_loss=eval_loss)
         return self.notify("on_checkpoint", step)

@@ -179,7 +179,7 @@ class Saver:
                     "another run.dir, or continue with the new ones by setting checkpoint.allow_changes=true."
                 )
             logger.warning("Continuing with changed settings:\n%s", changes)
-        self._saved_step = checkpoint.state.get("step")
+        self._saved_step = checkpoint.step
         self._kept, self._best_loss = checkpoint.run.kept, checkpoint.run.best_loss
         with self._runtime.together():
             if self._runtime.is_main_process:

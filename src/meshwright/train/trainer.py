@@ -106,9 +106,8 @@ class Trainer:
                     "%s %s.", "Resuming from" if start.resumed else "Branching from", start.checkpoint.folder
                 )
             self._engine = engine
-            trackers = Trackers(
-                chosen, start.checkpoint.state.get("trackers", {}) if start and start.resumed else {}
-            )
+            resumed = start.checkpoint.trainer if start and start.resumed else None
+            trackers = Trackers(chosen, resumed.trackers if resumed else {})
             with (
                 Reporter(engine, last_step, trackers) as reporter,
                 closing(Profiler(config, runtime)) as profiler,

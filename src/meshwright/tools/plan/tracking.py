@@ -88,7 +88,7 @@ def track_step(engine: Engine, batch: Batch, tracker: Tracker) -> Memory:
         private.local_tensor(p) for stage in engine.model.stages.values() for p in stage.parameters()
     ]
     held = bytes_of([*parameters, *(shard.local for shard in engine.model.shards)])
-    state = bytes_of(shard.local for shard in engine.optimizers.state())
+    state = bytes_of(value for _, _, value in engine.optimizers.state() if isinstance(value, torch.Tensor))
     return Memory(held, gradients, state, tracker.peak - held - gradients - state)
 
 

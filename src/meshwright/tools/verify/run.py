@@ -17,7 +17,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from meshwright.checkpoint.store import open_checkpoint, write_checkpoint
+from meshwright.checkpoint.store import open_checkpoint
+from meshwright.checkpoint.writing import write_checkpoint
 from meshwright.config import Config, DistributedConfig
 from meshwright.data.batches.loader import Batch
 from meshwright.errors import InputError
