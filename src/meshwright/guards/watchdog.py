@@ -24,6 +24,7 @@ import psutil
 
 from meshwright.guards.failures import NO_PROGRESS, Failure, Hang, PeerLost, after_peer
 from meshwright.runtime import recorder
+from meshwright.runtime.disk import write_atomically
 
 SETUP = "setup"
 _PATIENCE_SEC = 10  # How long a rank may take to stop by itself after another has failed.
@@ -207,8 +208,8 @@ class Watchdog:
     def _post(self, is_still: bool) -> None:
         with contextlib.suppress(OSError):  # A full disk is reported by whoever needs it.
             self.board.mkdir(parents=True, exist_ok=True)
-            (draft := self.board / f"{self._rank}.new").write_text(json.dumps(vars(self._status(is_still))))
-            draft.replace(self.board / f"{self._rank}.json")
+            status = json.dumps(vars(self._status(is_still)))
+            write_atomically(self.board / f"{self._rank}.json", status.encode())
 
     def _read(self, rank: int) -> Status | None:
         try:

@@ -13,6 +13,7 @@ from meshwright.config import Config, dump_config
 from meshwright.config.paths import expanded
 from meshwright.config.slurm import SlurmConfig
 from meshwright.errors import InputError, RunError
+from meshwright.runtime.disk import write_atomically
 
 # The script asks for a requeue only if rank 0 has left this file, which it does after the last barrier.
 # srun's own status will not do: it is 75 as soon as one task's is, whatever became of the others.
@@ -108,8 +109,7 @@ def submit(submission: Submission) -> str:
     try:
         script_path.parent.mkdir(parents=True, exist_ok=True)
         if not submission.frozen_path.exists():  # Named after its contents; a queued job may be reading it.
-            (draft := script_path.with_suffix(".new")).write_text(submission.frozen, encoding="utf-8")
-            draft.replace(submission.frozen_path)
+            write_atomically(submission.frozen_path, submission.frozen.encode())
         script_path.write_text(submission.script, encoding="utf-8")
     except OSError as error:
         raise RunError(f"Cannot write to {script_path.parent}: {error.strerror}.") from None

@@ -1,6 +1,7 @@
-"""Making what was written durable. No torch."""
+"""Writing files so that a crash leaves them whole. No torch."""
 
 import os
+import uuid
 from pathlib import Path
 
 
@@ -11,3 +12,15 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def write_atomically(path: Path, content: bytes, *, durable: bool = False) -> None:
+    """Replace a file so that a reader never sees a part of it. If `durable`, not even after a power cut."""
+    draft = path.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        draft.write_bytes(content)
+        if durable:
+            flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

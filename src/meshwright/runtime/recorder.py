@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from meshwright.runtime import private
+from meshwright.runtime.disk import write_atomically
 
 DUMP_SIGNAL = "exception_dump"
 """The key in the store by which a rank's NCCL tells all ranks to write their records and, later, to abort."""
@@ -69,8 +70,7 @@ def is_recording() -> bool:
 def dump(path: Path) -> None:
     """Write NCCL's record as NCCL itself does after a timeout. A failed write is passed over."""
     with contextlib.suppress(OSError, RuntimeError):
-        (draft := path.with_name(f".{os.getpid()}.new")).write_bytes(private.nccl_flight_record())
-        draft.replace(path)
+        write_atomically(path, private.nccl_flight_record())
 
 
 def _nccl_backends() -> list[Any]:

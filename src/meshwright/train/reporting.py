@@ -19,6 +19,7 @@ from meshwright.observe.events import Event, record_event
 from meshwright.observe.history import History
 from meshwright.observe.trackers import Trackers
 from meshwright.runtime.device import peak_memory
+from meshwright.runtime.disk import write_atomically
 from meshwright.step.engine import Engine, merged
 
 logger = logging.getLogger(__name__)
@@ -105,9 +106,7 @@ class Reporter:
         self._peak = runtime.all_reduce(peak_flops(runtime.device, runtime.dtype), "sum")
         with runtime.together(), self._writing():
             if runtime.is_main_process:
-                scratch = self._dir / ".config.toml"
-                scratch.write_text(dump_config(engine.config), encoding="utf-8")
-                scratch.replace(self._dir / "config.toml")
+                write_atomically(self._dir / "config.toml", dump_config(engine.config).encode())
                 record_event(self._dir, Event("start", engine.progress.step, runtime.layout.describe()))
                 self._history = History(self._dir, engine.progress.step)
                 self._resources.callback(self._history.close)

@@ -12,6 +12,7 @@ import numpy as np
 
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
+from meshwright.runtime.disk import write_atomically
 
 FORMAT_VERSION = 1
 EntryInfo = dict[str, Any]
@@ -81,12 +82,7 @@ def read_json(path: Path) -> EntryInfo | None:
 
 
 def write_json(path: Path, values: EntryInfo) -> None:
-    draft = path.with_suffix(".draft")
-    with draft.open("w") as file:
-        json.dump({"version": FORMAT_VERSION, **values}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    write_atomically(path, json.dumps({"version": FORMAT_VERSION, **values}).encode(), durable=True)
 
 
 class ArrayWriter:

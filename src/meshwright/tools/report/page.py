@@ -1,6 +1,5 @@
 """The page: tables, and charts with plotly.js inside the file, so that it opens without a network."""
 
-import os
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -11,19 +10,16 @@ import numpy as np
 from plotly.offline import get_plotlyjs
 
 from meshwright.errors import InputError
+from meshwright.runtime.disk import write_atomically
 from meshwright.tools.report.charts import COLOURS, MARKS, draw
 from meshwright.tools.report.runs import MAX_METRICS, Run, read_runs
 
 
 def write_report(folders: Sequence[Path], out: Path) -> None:
     """The file is replaced in one move, so a browser never sees half of it."""
-    page, scratch = render(read_runs(folders)), out.parent / f".report-{os.getpid()}.html"
+    page = render(read_runs(folders))
     try:
-        scratch.write_text(page, encoding="utf-8", errors="replace")
-        try:
-            scratch.replace(out)
-        finally:
-            scratch.unlink(missing_ok=True)
+        write_atomically(out, page.encode(errors="replace"))
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}; name another file with --out.") from None
 
