@@ -75,7 +75,7 @@ def test_a_group_that_exists_is_adopted_and_left_standing():
 def _fail_on_one():
     with start_runtime(CPU) as runtime:
         try:
-            with runtime.together():
+            with runtime.raise_on_all_ranks():
                 if os.environ["RANK"] == "1":
                     raise InputError("only here")
         except InputError as error:

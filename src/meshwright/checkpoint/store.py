@@ -130,7 +130,7 @@ def find_checkpoint(path: str | Path, runtime: Runtime | None = None, checksums:
     path, runtime = expanded(path), runtime or alone_on_cpu()
     if checkpoint := newest_whole(path, runtime, checksums):
         return checkpoint
-    with runtime.together():
+    with runtime.raise_on_all_ranks():
         if not path.is_dir():
             raise InputError(f"{path} is not a folder; give a run's folder or one of its checkpoints.")
         if not (path / MANIFEST).exists() and not any(path.glob("rank-*.safetensors")):
@@ -139,7 +139,7 @@ def find_checkpoint(path: str | Path, runtime: Runtime | None = None, checksums:
 
 
 def _open_whole(folder: Path, runtime: Runtime, checksums: bool) -> Checkpoint:
-    with runtime.together():
+    with runtime.raise_on_all_ranks():
         checkpoint = open_checkpoint(folder)
         if checksums:
             checkpoint.verify(runtime.rank, runtime.world_size)

@@ -55,7 +55,7 @@ def write_folder(folder: Path, contents: Contents, receipt: dict[str, Any], runt
     scratch = folder.parent / f".{folder.name}.{unique}.partial"
     names, writers = list(contents.weights), runtime.world_size if contents.any_rank else 1
     try:
-        with runtime.together(), _reporting(folder):
+        with runtime.raise_on_all_ranks(), _reporting(folder):
             if runtime.is_main_process:
                 check_destination(folder, receipt["run"])
                 scratch.mkdir(parents=True)
@@ -64,12 +64,12 @@ def write_folder(folder: Path, contents: Contents, receipt: dict[str, Any], runt
                     write_json(scratch / name, values)
         for done in range(0, len(names), writers):  # In rounds, so that no rank waits long for another.
             batch = names[done : done + writers]
-            with runtime.together(), _reporting(folder):
+            with runtime.raise_on_all_ranks(), _reporting(folder):
                 for name in batch[runtime.rank : runtime.rank + 1]:
                     write_tensors(scratch / name, contents.weights[name])
                     flush(scratch / name)
             logger.info("Wrote %d of %d files of weights.", done + len(batch), len(names))
-        with runtime.together(), _reporting(folder):
+        with runtime.raise_on_all_ranks(), _reporting(folder):
             if runtime.is_main_process:
                 _commit(scratch, folder, receipt)
     finally:

@@ -87,7 +87,7 @@ def export_run(
         checkpoint = find_checkpoint(path, runtime)
         logger.info("Exporting %s.", checkpoint.folder)
         rounding = Rounding(getattr(torch, dtype) if dtype else None)
-        with runtime.together():
+        with runtime.raise_on_all_ranks():
             job = resolved or reopen(path, checkpoint)
             contents = _contents(job, checkpoint, rounding, merge)
         write_folder(folder, contents, {"run": _run_id(job.config), "step": checkpoint.step}, runtime)

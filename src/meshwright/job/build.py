@@ -70,7 +70,7 @@ def build_model(resolved: Resolved, runtime: Runtime) -> Model:
     stages = {}
     for index in range(layout.stage_count):
         if layout.rank_of_stage(index) == runtime.mesh.pp.rank:
-            with runtime.together():
+            with runtime.raise_on_all_ranks():
                 stages[index] = _build_stage(Stage(index, layout.stage_count), resolved, runtime, compiled)
     weights = Weights(list(stages.values()), runtime, config.optimizer.fp32_main_params)
     shapes = {name: tuple(weight.shape) for name, weight in whole.named_parameters()}

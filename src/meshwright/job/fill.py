@@ -24,7 +24,7 @@ def fill_model(
     With `live_adapters` no adapter starts at zero.
     """
     missing = [shard for shard in model.shards if shard.name not in have]
-    with runtime.together():
+    with runtime.raise_on_all_ranks():
         for shard in missing:
             _raw(shard).fill_(_unset(shard))
         wanted = [shard for shard in missing if not is_adapter(shard.name)]
@@ -74,7 +74,7 @@ def fill_rest(
     if checkpoint and checkpoint.trainer and not checkpoint.has_frozen:
         then = checkpoint.trainer.setting("train", "seed")
         lost = [name for name in drawn & model.shapes.keys() if not is_adapter(name)]
-        with runtime.together():
+        with runtime.raise_on_all_ranks():
             if lost and seed != then:
                 raise InputError(
                     f"train.seed={seed} would draw other values for {list_names(lost, 3)}, which "

@@ -19,7 +19,7 @@ def build_reference(resolved: Resolved, runtime: Runtime) -> tuple[Model, str | 
     if config.checkpoint.branch_from is not None:
         checkpoint = find_checkpoint(config.checkpoint.branch_from, runtime)
         origin = f"step {checkpoint.step}, saved at {checkpoint.run.time}"
-        with runtime.together():
+        with runtime.raise_on_all_ranks():
             have = read_weights(model, checkpoint, exact=False)
     fill_rest(model, config.train.seed, runtime, have, checkpoint)
     return model, origin

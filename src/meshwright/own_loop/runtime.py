@@ -116,7 +116,7 @@ class LoopRuntime(Runtime):
         earlier = folders.list_checkpoints(path) if self.is_main_process else []
         if (checkpoint := load(path, self)) is None:
             return None
-        with self.together():
+        with self.raise_on_all_ranks():
             state = read_state(checkpoint, model, optimizer, self)
             for step, folder in earlier:
                 if step > checkpoint.step:  # It is damaged, and in the way of saving that step again.

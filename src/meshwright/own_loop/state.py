@@ -41,7 +41,7 @@ def shard_of(name: str, tensor: Tensor, runtime: Runtime) -> Shard:
 def write_state(
     folder: Path, model: nn.Module, optimizer: Optimizer | None, state: dict[str, Any], runtime: Runtime
 ) -> None:
-    with runtime.together():
+    with runtime.raise_on_all_ranks():
         shards, loop = _model_shards(model, runtime), LoopState(state)
         if optimizer is not None:
             names = _names(model, optimizer)
@@ -67,7 +67,9 @@ def read_state(
     """Load the model and the optimizer, and return the user's state. The trainer's has only the step."""
     loop = loop_state(checkpoint) or LoopState({"step": checkpoint.step})
     shards = _model_shards(model, runtime)
-    check_fit(checkpoint.folder, checkpoint.under(MODEL), {s.name.removeprefix(MODEL): s.shape for s in shards})
+    check_fit(
+        checkpoint.folder, checkpoint.under(MODEL), {s.name.removeprefix(MODEL): s.shape for s in shards}
+    )
     if optimizer is None:
         checkpoint.read_into(shards)
         return loop.state

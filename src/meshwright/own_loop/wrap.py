@@ -38,7 +38,7 @@ def wrap_model(
     cpu_offload: bool,
 ) -> None:
     """In place. A collective call."""
-    with runtime.together():
+    with runtime.raise_on_all_ranks():
         _check_choice("strategy", strategy, (None, *get_args(Strategy)))
         _check_choice("recompute", recompute, get_args(Recompute))
         _check_choice("param_dtype", param_dtype, _DTYPES)

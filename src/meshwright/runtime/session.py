@@ -127,7 +127,7 @@ class Runtime:
         return values
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def raise_on_all_ranks(self) -> Iterator[None]:
         """If the body raises an `InputError` or `RunError` on any rank, raise it on all of them.
 
         The body must not communicate after a point at which only some ranks can fail.

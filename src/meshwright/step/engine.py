@@ -45,7 +45,7 @@ class Engine:
         self.task: Task = default_task(resolved) if code.task is None else code.task
         self.plan = plan_batches(train.global_batch_size, train.micro_batch_size, runtime.layout)
         self.model = build_model(resolved, runtime)
-        with runtime.together():
+        with runtime.raise_on_all_ranks():
             stages = self.model.weights.trainable_by_stage
             self.optimizers = Optimizers(
                 stages, self.config, runtime, resolved.total_steps, code.optimizer, code.schedule

@@ -36,7 +36,7 @@ def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], TrainerStat
     model, runtime = engine.model, engine.runtime
     kept = [s for s in model.weights.parameters if s.trainable or with_frozen]
     kept += [shard for shard in model.weights.buffers if shard.name not in model.weights.transient]
-    with runtime.together():
+    with runtime.raise_on_all_ranks():
         shards = keyed(kept) + [_optimizer_shard(*entry) for entry in engine.optimizers.state()]
 
     reports = engine.passes.counts and runtime.mesh.dp.rank == 0
@@ -60,7 +60,7 @@ def restore(engine: Engine, start: Start | None) -> None:
     """Give a new job its first weights, from a checkpoint as far as there is one. A collective call."""
     have: set[str] = set()
     if start is not None:
-        with engine.runtime.together():
+        with engine.runtime.raise_on_all_ranks():
             have = read_weights(engine.model, start.checkpoint, start.resumed)
             if start.optimizer:
                 _read_optimizer(engine, start.checkpoint)

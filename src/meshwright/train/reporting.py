@@ -104,7 +104,7 @@ class Reporter:
     def __enter__(self) -> Self:
         engine, runtime = self._engine, self._engine.runtime
         self._peak = runtime.all_reduce(peak_flops(runtime.device, runtime.dtype), "sum")
-        with runtime.together(), self._writing():
+        with runtime.raise_on_all_ranks(), self._writing():
             if runtime.is_main_process:
                 write_atomically(self._dir / "config.toml", dump_config(engine.config).encode())
                 record_event(self._dir, Event("start", engine.progress.step, runtime.layout.describe()))

@@ -60,7 +60,7 @@ class Saver:
 
     def __enter__(self) -> Self:
         with ExitStack() as resources:
-            with self._runtime.together():
+            with self._runtime.raise_on_all_ranks():
                 if self._runtime.is_main_process:
                     _lock(self._dir, resources)
                     folders.remove_scratch(self._dir)
@@ -161,7 +161,7 @@ class Saver:
                 raise InputError(f"Rank {rank} was started with other settings than rank 0:\n{changes}")
 
     def _require_never_saved(self) -> None:
-        with self._runtime.together():
+        with self._runtime.raise_on_all_ranks():
             events = read_events(self._dir) if self._runtime.is_main_process else []
             if steps := [event.step for event in events if event.kind == "checkpoint"]:
                 raise InputError(
@@ -181,7 +181,7 @@ class Saver:
             logger.warning("Continuing with changed settings:\n%s", changes)
         self._saved_step = checkpoint.step
         self._kept, self._best_loss = checkpoint.run.kept, checkpoint.run.best_loss
-        with self._runtime.together():
+        with self._runtime.raise_on_all_ranks():
             if self._runtime.is_main_process:
                 for _, folder in reversed(folders.list_checkpoints(self._dir)):
                     if folder == checkpoint.folder:

@@ -64,7 +64,7 @@ class Trainer:
         self._engine: Engine | None = None
         self._stop_requested = False
         try:
-            with logging_to(None, self.runtime.rank), self.runtime.together():
+            with logging_to(None, self.runtime.rank), self.runtime.raise_on_all_ranks():
                 code = Code(model, task, data, optimizer, schedule, callbacks, trackers)
                 self._resolved = resolve(config, self.runtime.world_size, code, self.runtime.is_main_process)
             # Some ranks may have been given no callbacks, and must still learn of a stop.
@@ -94,7 +94,7 @@ class Trainer:
             stack.enter_context(saver)
             stack.enter_context(logging_to(Path(config.run.dir), runtime.rank))
             guard.phase(0, "setup")
-            with runtime.together():
+            with runtime.raise_on_all_ranks():
                 check_export(config, self._resolved.provider)
                 chosen = self._choose_trackers()
             engine = Engine(self._resolved, runtime)
