@@ -82,6 +82,7 @@ def test_a_job_extends_another_and_a_later_length_replaces_an_earlier(tmp_path):
             "merge keys",
         ),
         ("job.yaml", "a: !!bool perhaps", "not valid YAML"),
+        ("job.yaml", "? [[a]]\n: 1", "a key may not be a list"),
         ("job.yaml", "a: !!python/name:os.system", "not valid YAML"),
         (
             "job.yaml",
@@ -122,9 +123,11 @@ def test_yaml_and_overrides_follow_yaml_1_2(tmp_path):
         slurm: {time: 12:00:00}
         train: {<<: {steps: 1, seed: 2}, steps: 0100}
         data: {pack: no}
+        model: {config: {tie_word_embeddings: no, id2label: {"0": no}}}
         log: {name: 2026-01-02T03:04:05, hyperparameters: {country: NO}}
     """
     config = load_config(job(tmp_path, text, "job.yaml"), ["log.hyperparameters.lang=no"])
     assert (config.slurm.time, config.log.name) == ("12:00:00", "2026-01-02T03:04:05")
     assert (config.train.steps, config.train.seed, config.data.pack) == (100, 2, False)
+    assert config.model.config == {"tie_word_embeddings": False, "id2label": {"0": "no"}}
     assert config.log.hyperparameters == {"country": "NO", "lang": "no"}

@@ -183,7 +183,7 @@ def test_a_source_needs_only_its_config_and_no_torch(tmp_path):
     [
         (["--hardware", "v100"], ", ".join(PRESETS)),
         (["--hardware", "missing.toml"], "Cannot read the hardware file"),
-        (["--hardware", "own.toml"], "memory_gb: field required"),
+        (["--hardware", "own.toml"], "memory_gb is required"),
         (["--hardware", "h100", "distributed.tp=3"], "does not divide the model's 32 attention heads"),
         (["--hardware", "h100", "distributed.pp=5"], "does not divide the world size 24"),
         (["--hardware", "h100", "distributed.ep=2"], "needs a model with experts"),

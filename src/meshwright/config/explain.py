@@ -47,7 +47,7 @@ def _explain(root: type[BaseModel], values: Any, found: Any) -> tuple[str, str]:
     if found["type"] == "extra_forbidden":
         return key, f" is not a setting; {_suggest(root, names)}"
     if found["type"] == "missing" and isinstance(found["loc"][-1], str):
-        return f"{key}.{found['loc'][-1]}", " is required."
+        return ".".join([*names, found["loc"][-1]]), " is required."
     reason = found["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     if found["type"] == "model_type":
         reason = "expected a table of settings"

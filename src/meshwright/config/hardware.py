@@ -4,8 +4,9 @@ import tomllib
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
+from meshwright.config.explain import validate
 from meshwright.config.section import Number, Positive, Section
 from meshwright.errors import InputError
 
@@ -93,7 +94,6 @@ def read_hardware(name: str) -> Hardware:
             raise InputError(f"{name}: preset={preset!r} is not one of {', '.join(PRESETS)}.")
         values = PRESETS[preset.lower()].model_dump() | values
     try:
-        return Hardware.model_validate(values)
-    except ValidationError as error:
-        problems = "; ".join(f"{found['loc'][0]}: {found['msg'].lower()}" for found in error.errors())
-        raise InputError(f"{name}: {problems}. The keys are {', '.join(Hardware.model_fields)}.") from None
+        return validate(Hardware, values)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None

@@ -16,6 +16,7 @@ from meshwright.config.slurm import SlurmConfig
 
 Reference = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 Beta = Annotated[Number, Field(ge=0, lt=1)]
+_WORDS = {"null": None, "yes": True, "on": True, "no": False, "off": False}
 
 
 class RunConfig(Section):
@@ -47,11 +48,11 @@ class ModelConfig(Section):
 
     @field_validator("config")
     @classmethod
-    def _read_nulls(cls, value: Any) -> Any:
-        """TOML has no null, so the text "null" stands for it."""
+    def _read_words(cls, value: Any) -> Any:
+        """TOML has no null, so "null" stands for it. A model would take the text "no" as true."""
         if isinstance(value, dict):
-            return {key: cls._read_nulls(item) for key, item in value.items()}
-        return None if value == "null" else value
+            return {key: item if key == "id2label" else cls._read_words(item) for key, item in value.items()}
+        return _WORDS.get(value.lower(), value) if isinstance(value, str) else value
 
 
 class TrainConfig(Section):

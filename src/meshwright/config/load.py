@@ -34,9 +34,11 @@ class _YamlConstructor(SafeConstructor):
             raise YAMLError(f"its merge keys expand to more than {MAX_VALUES:,} values")
         seen = set()
         for key, _ in node.value[len(node.merge or ()) :]:
-            if str(key.value) in seen:
+            if not isinstance(key.value, str):
+                raise YAMLError(f"line {key.start_mark.line + 1}: a key may not be a list or a table")
+            if key.value in seen:
                 raise YAMLError(f"line {key.start_mark.line + 1}: {key.value!r} is given twice")
-            seen.add(str(key.value))
+            seen.add(key.value)
 
 
 def _load_yaml(text: str) -> Any:
