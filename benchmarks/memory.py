@@ -16,7 +16,7 @@ from meshwright.step.engine import Engine
 from meshwright.tools.plan.memory import fullest_rank
 from meshwright.tools.plan.search import choice_of
 from meshwright.tools.plan.trace import with_made_up_data
-from meshwright.tools.plan.tracking import Tracker, bytes_of, track_step
+from meshwright.tools.plan.tracking import MemoryCounter, bytes_of, track_step
 from meshwright.tools.plan.workload import read_workload
 
 DENSE = {
@@ -91,22 +91,22 @@ def job_of(model, ranks, changes):
 
 def measure(config):
     """On each rank: the peak by kind, the bytes of its experts, and of what one forward saves."""
-    with start_runtime(config) as runtime, Tracker() as tracker:
+    with start_runtime(config) as runtime, MemoryCounter() as counter:
         job = Engine(with_made_up_data(config, runtime.world_size), runtime)
         fill_model(job.model, 0, runtime)
         batch = next(job.batches(1))
-        memory = track_step(job, batch, tracker)
+        memory = track_step(job, batch, counter)
         experts = bytes_of(shard.local for shard in job.model.shards if ".experts." in shard.name)
         is_plain = runtime.layout.pp == 1 and config.train.recompute == "none"
-        return memory, experts, saved_by_blocks(job, batch, tracker) if is_plain else None
+        return memory, experts, saved_by_blocks(job, batch, counter) if is_plain else None
 
 
-def saved_by_blocks(job, batch, tracker):
+def saved_by_blocks(job, batch, counter):
     """The bytes that the blocks' forward leaves alive for backward, in one micro-batch."""
     stage, marks = job.model.stages[0], []
     blocks = job.model.provider.blocks(stage)
-    blocks[0].self_attn.register_forward_pre_hook(lambda *_: marks.append(tracker.live))
-    blocks[-1].self_attn.register_forward_pre_hook(lambda *_: marks.append(tracker.live))
+    blocks[0].self_attn.register_forward_pre_hook(lambda *_: marks.append(counter.live))
+    blocks[-1].self_attn.register_forward_pre_hook(lambda *_: marks.append(counter.live))
     ids = batch.data["input_ids"][:2].numpy()
     stage(input_ids=ids, targets=ids)
     # From one point of the first block to the same point of the last, so that FSDP's buffers cancel.

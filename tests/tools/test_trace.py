@@ -8,7 +8,7 @@ import torch.distributed as dist
 from benchmarks.memory import CPU, job_of, measure
 from meshwright.launch.local import launch
 from meshwright.tools.plan.trace import trace_fullest
-from meshwright.tools.plan.tracking import Tracker
+from meshwright.tools.plan.tracking import MemoryCounter
 from tests.support import run_command
 
 SMALL = "model.config.num_hidden_layers=4"
@@ -38,14 +38,14 @@ def trace(job, gpus, *arguments):
     return status, output
 
 
-def test_the_tracker_counts_each_storage_once_until_it_is_freed():
-    with Tracker() as tracker:
+def test_the_counter_counts_each_storage_once_until_it_is_freed():
+    with MemoryCounter() as counter:
         tensor = torch.zeros(1000)
         view, doubled = tensor[:10], tensor * 2
         del tensor, doubled
-        assert (tracker.live, tracker.peak) == (4000, 8000)
+        assert (counter.live, counter.peak) == (4000, 8000)
         view.untyped_storage().resize_(0)
-        assert tracker.live == 0
+        assert counter.live == 0
 
 
 @pytest.mark.parametrize(

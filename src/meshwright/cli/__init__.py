@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from meshwright.cli import checkpoints, export, inspect, plan, report, submit, train
+from meshwright.cli import jobs, plan, runs
 from meshwright.errors import InputError, RunError
 
 app = typer.Typer(
@@ -14,17 +14,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(train.init)
-app.command()(train.prepare)
-app.command()(train.train)
-app.command()(inspect.verify)
+app.command()(jobs.init)
+app.command()(jobs.prepare)
+app.command()(jobs.train)
+app.command()(jobs.verify)
 app.command()(plan.plan)
-app.command()(report.report)
-app.command("eval")(inspect.evaluate)
-app.command()(inspect.generate)
-app.command()(export.export)
-app.command()(checkpoints.checkpoints)
-app.command()(submit.submit)
+app.command()(runs.report)
+app.command("eval")(runs.evaluate)
+app.command()(runs.generate)
+app.command()(runs.export)
+app.command()(runs.checkpoints)
+app.command()(jobs.submit)
 
 
 def main(arguments: list[str] | None = None) -> None:

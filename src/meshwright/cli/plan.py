@@ -1,4 +1,4 @@
-"""`plan`."""
+"""The command that plans a job."""
 
 import json
 import shlex

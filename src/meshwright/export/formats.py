@@ -100,7 +100,7 @@ def needs_merge(what: str) -> InputError:
 
 
 def _modules_to_save(model: nn.Module, patterns: list[str]) -> dict[str, dict[str, str]]:
-    """PEFT replaces whole modules: for each that has a trained weight, its keys and their tensors' names."""
+    """For each module with a trained weight, PEFT's keys and their tensors' names. PEFT saves it whole."""
     aliases = tied_names(model)
     names = [name for name in model.state_dict() if not is_adapter(name)]
     if isinstance(model, Decoder) and model.arch.tied:  # It has no output layer, and Transformers' has.
@@ -109,9 +109,8 @@ def _modules_to_save(model: nn.Module, patterns: list[str]) -> dict[str, dict[st
     owners = {name.rpartition(".")[0] for name in names if aliases.get(name, name) in trained}
     parents = {name for name, module in model.named_modules() if list(module.children())}
     for owner in sorted(owners):
-        if (
-            not owner or owner in parents or owner.endswith(".experts")
-        ):  # A layer with an adapter is a parent.
+        # A layer with an adapter counts as a parent.
+        if not owner or owner in parents or owner.endswith(".experts"):
             raise needs_merge(f"the weights of {owner or 'the root module'} that lora.also_train selects")
     return {
         owner: {name: aliases.get(name, name) for name in names if name.rpartition(".")[0] == owner}
@@ -120,7 +119,7 @@ def _modules_to_save(model: nn.Module, patterns: list[str]) -> dict[str, dict[st
 
 
 def _shortest_names(targets: Mapping[str, nn.Module], model: nn.Module) -> list[str]:
-    """Serving engines expect `q_proj`. Whole names are used where that would select other tensors too."""
+    """The targets' last names, such as `q_proj`, which serving engines expect; ambiguous ones in full."""
     others = {name for name, _ in (*model.named_modules(), *model.named_parameters())} - targets.keys()
     ambiguous = {name.rpartition(".")[2] for name in others}
     return sorted({name if (last := name.rpartition(".")[2]) in ambiguous else last for name in targets})

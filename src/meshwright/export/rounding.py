@@ -13,7 +13,7 @@ from meshwright.weights.lazy import LazyTensor
 
 @dataclass
 class Rounding:
-    """Sums of squares over the elements that have been read so far."""
+    """Casts tensors, and sums the squares of what training and rounding changed in those that are read."""
 
     dtype: torch.dtype | None
     """None gives each tensor the dtype that it has in the source."""

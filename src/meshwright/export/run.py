@@ -31,7 +31,7 @@ from meshwright.observe.console import logging_to
 from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard
-from meshwright.weights.files import index_of, plan_files, size_of
+from meshwright.weights.files import size_of, split_into_files
 from meshwright.weights.index import INDEX
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import saved_shapes
@@ -78,7 +78,7 @@ def export_run(
 ) -> Path:
     """Export a checkpoint, or a run's newest. With a `runtime` the call is collective.
 
-    `resolved` is the job, for a caller that has it already.
+    A caller that has resolved the job already passes it as `resolved`.
     """
     if dtype not in (None, *get_args(ExportDtype)):
         raise InputError(f"dtype={dtype!r} is not one of {', '.join(get_args(ExportDtype))}.")
@@ -138,8 +138,8 @@ def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: 
         sizes[tensor.dtype] += size_of(tensor)
     if mapper := provider.mapper():
         tensors = mapper.inverse()(tensors)
-    files = plan_files(tensors, MAX_FILE_BYTES)
-    documents: dict[str, Any] = {INDEX: index_of(files)}
+    files, index = split_into_files(tensors, MAX_FILE_BYTES)
+    documents: dict[str, Any] = {INDEX: index}
     if isinstance(provider, _LanguageModel):
         documents |= model_files(provider.config, provider.source, job.tokenizer, sizes.most_common(1)[0][0])
     # A user's own module may have drawn other frozen weights on each rank; the main rank's were trained on.
@@ -155,7 +155,7 @@ def _checked_model(config: Config, provider: ModelProvider, merge: bool) -> nn.M
 
 
 def _check_base_is_source(stored: Tensors, provider: ModelProvider, model: nn.Module) -> None:
-    """A run that branched from another has frozen weights that PEFT would not find in the source."""
+    """Refuse an adapter whose frozen weights are not the source's, as after a branch from another run."""
     if frozen := [name for name in _frozen(model) if name in stored and not is_adapter(name)]:
         base = _base(provider)
         for name in filter(base.__contains__, frozen):
@@ -166,7 +166,7 @@ def _check_base_is_source(stored: Tensors, provider: ModelProvider, model: nn.Mo
 def _frozen_tensors(
     job: Resolved, shapes: dict[str, tuple[int, ...]], stored: Tensors, base: Tensors
 ) -> dict[str, LazyTensor]:
-    """What the checkpoint leaves out, from the source or as the run first made it."""
+    """The frozen tensors that the checkpoint leaves out: the source's, or else drawn from the seed again."""
 
     def make(name: str, box: Box) -> torch.Tensor:
         shard, seed = Shard(name, shapes[name], box.start, torch.zeros(box.size)), job.config.train.seed
@@ -210,7 +210,7 @@ def _balancing_biases(model: nn.Module) -> list[str]:
 
 
 def _run_id(config: Config) -> str:
-    """Tells runs apart without putting a local path into a folder that may be published."""
+    """A digest of the run's path, since the path itself does not belong in a folder that is published."""
     return hashlib.sha256(bytes(_absolute(config.run.dir))).hexdigest()[:16]
 
 

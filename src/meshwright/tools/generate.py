@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +50,9 @@ def generate(
                     f"The prompt's {len(ids)} tokens leave none of the model's {most} positions."
                 )
             sampling = replace(sampling, max_tokens=min(sampling.max_tokens, most - len(ids)))
-        new = []
-        for token in sample(
-            model.stages[0].eval(), torch.tensor(ids, device=runtime.device), sampling, tokenizer.vocab_size
-        ):
-            if token in tokenizer.stop_ids:
-                break
-            new.append(token)
+        start = torch.tensor(ids, device=runtime.device)
+        tokens = sample(model.stages[0].eval(), start, sampling, tokenizer.vocab_size)
+        new = list(takewhile(lambda token: token not in tokenizer.stop_ids, tokens))
     # Decoded together, since some tokenizers drop the space that a first token begins with.
     before, text = tokenizer.decode(ids), tokenizer.decode([*ids, *new])
     return text.removeprefix(before) if text.startswith(before) else tokenizer.decode(new)
@@ -72,10 +69,7 @@ def sample(module: nn.Module, ids: Tensor, sampling: Sampling, vocabulary: int) 
         best, candidates = logits.topk(min(sampling.top_k or len(logits), len(logits)))
         pick = 0
         if sampling.temperature > 0:
-            pick = int(
-                torch.multinomial(
-                    ((best - best[0]) / sampling.temperature).softmax(0), 1, generator=generator
-                )
-            )
+            chances = ((best - best[0]) / sampling.temperature).softmax(0)
+            pick = int(torch.multinomial(chances, 1, generator=generator))
         yield (token := int(candidates[pick]))
         ids = ids.new_tensor([token])

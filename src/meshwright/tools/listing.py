@@ -6,10 +6,11 @@ from pathlib import Path
 from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.manifest import MANIFEST, Damaged, Manifest, check_files, read_manifest
 from meshwright.errors import InputError
+from meshwright.tools.tables import format_table
 
 
 def print_checkpoints(run_dir: Path, verify: bool) -> bool:
-    """Returns whether all are whole."""
+    """Print a line for each checkpoint, and return whether all are whole."""
     if not run_dir.is_dir():
         raise InputError(f"{run_dir} is not a folder; give a run's folder or one of its checkpoints.")
     if (run_dir / MANIFEST).exists() or any(run_dir.glob("rank-*.safetensors")):
@@ -28,16 +29,18 @@ def print_checkpoints(run_dir: Path, verify: bool) -> bool:
                 del found[folder.name]
     whole = [manifest for manifest in found.values() if isinstance(manifest, Manifest)]
     kept = whole[-1].run.kept if whole else {}
-    width = max(map(len, found), default=0)
-    for name, outcome in found.items():
-        text = f"DAMAGED: {outcome.reason}" if isinstance(outcome, Damaged) else _describe(outcome, kept)
-        print(f"{name:{width}}  {''.join(c if c.isprintable() else '?' for c in text)}")
+    if not found:
+        print(f"{run_dir} has no checkpoints.")
+        return True
+    print(format_table([(name, _describe(outcome, kept)) for name, outcome in found.items()]))
     checked = "checksums" if verify else "sizes only (--verify checks the contents)"
-    print(f"{len(whole)} of {len(found)} whole, by {checked}." if found else f"{run_dir} has no checkpoints.")
+    print(f"{len(whole)} of {len(found)} whole, by {checked}.")
     return len(whole) == len(found)
 
 
-def _describe(manifest: Manifest, kept: dict[str, list[str]]) -> str:
+def _describe(manifest: Manifest | Damaged, kept: dict[str, list[str]]) -> str:
+    if isinstance(manifest, Damaged):
+        return f"DAMAGED: {manifest.reason}"
     run, size = manifest.run, sum(file.size for file in manifest.files.values())
     parts = [f"{datetime.fromtimestamp(run.time):%Y-%m-%d %H:%M}", f"{size / 1e6:,.1f} MB", run.layout]
     if run.eval_loss is not None:

@@ -40,7 +40,7 @@ def model_keys(config: Config) -> dict[str, Any]:
 
 
 def without_source(config: Config) -> Config:
-    """The same architecture from scratch. A family that only Transformers knows keeps its source."""
+    """The job with random weights in place of its source. A family of Transformers' keeps its source."""
     keys = model_keys(config)
     if (family := str(keys.get("model_type"))) in FAMILIES:  # A config.json may hold keys that a job may not.
         wanted = known_keys(family) | config.model.config.keys()
@@ -51,7 +51,7 @@ def without_source(config: Config) -> Config:
 
 
 def builtin_architecture(config: Config) -> Architecture:
-    """Raises `Unsupported` if the job does not run in the built-in decoder."""
+    """The job's architecture. Raises `Unsupported` if the job does not run in the built-in decoder."""
     if config.code.model is not None or config.model.implementation == "transformers":
         raise Unsupported("the job names " + ("code.model" if config.code.model else "Transformers' code"))
     arch = read_architecture(model_keys(config))

@@ -1,1 +1,1 @@
-"""Mapping, importing and exporting pretrained weights."""
+"""Pretrained weights: finding their files, reading parts of them, and mapping their names and shapes."""

@@ -1,18 +1,18 @@
 """Safetensors files as lazy tensors, in both directions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from meshwright.errors import InputError
 from meshwright.runtime.shards import Box
-from meshwright.weights.index import SINGLE
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.mappers import Tensors
 
@@ -24,7 +24,7 @@ _DTYPES = {
 
 
 def open_tensors(paths: Sequence[Path]) -> dict[str, LazyTensor]:
-    """Reads the headers only."""
+    """The tensors of these files by name. Only the headers are read."""
     tensors: dict[str, LazyTensor] = {}
     for path in paths:
         try:
@@ -54,25 +54,14 @@ def size_of(tensor: LazyTensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
-def plan_files(tensors: Tensors, max_bytes: int) -> dict[str, Tensors]:
-    """The tensors of each file. One that is larger than `max_bytes` gets a file of its own."""
-    groups: list[dict[str, LazyTensor]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        if not groups or size_of(tensor) > room:
-            groups.append({})
-            room = max_bytes
-        groups[-1][name] = tensor
-        room -= size_of(tensor)
-    if len(groups) == 1:
-        return {SINGLE: groups[0]}
-    return {f"model-{n:05}-of-{len(groups):05}.safetensors": group for n, group in enumerate(groups, 1)}
-
-
-def index_of(files: Mapping[str, Tensors]) -> dict[str, Any]:
-    weight_map = {name: file for file, tensors in files.items() for name in tensors}
-    total = sum(size_of(tensor) for tensors in files.values() for tensor in tensors.values())
-    return {"metadata": {"total_size": total}, "weight_map": weight_map}
+def split_into_files(tensors: dict[str, LazyTensor], max_bytes: int) -> tuple[dict[str, Tensors], Any]:
+    """The tensors of each file, and the files' index."""
+    pattern = "model{suffix}.safetensors"
+    split = hub.split_state_dict_into_shards_factory(
+        tensors, get_storage_size=size_of, filename_pattern=pattern, max_shard_size=max_bytes
+    )
+    index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+    return {file: {n: tensors[n] for n in names} for file, names in split.filename_to_tensors.items()}, index
 
 
 def write_tensors(path: Path, tensors: Tensors) -> None:

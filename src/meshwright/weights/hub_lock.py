@@ -14,7 +14,7 @@ from meshwright.errors import InputError
 
 @contextlib.contextmanager
 def taking_turns(repository: str) -> Iterator[None]:
-    """If the body fails, the processes that waited for it raise the same error instead of each trying."""
+    """Hold the lock. If the body fails, the processes that waited raise its error and do not try again."""
     from huggingface_hub import constants
     from huggingface_hub.utils import WeakFileLock
 

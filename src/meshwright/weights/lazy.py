@@ -10,6 +10,8 @@ from meshwright.runtime.shards import Box
 
 @dataclass(frozen=True, eq=False)
 class LazyTensor:
+    """A tensor that is not in memory. `read(box)` returns the part `tensor[box.slices]`."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[Box], torch.Tensor]

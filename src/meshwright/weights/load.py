@@ -13,6 +13,7 @@ from meshwright.weights.mappers import Tensors
 
 @torch.no_grad()
 def fill(shards: Sequence[Shard], tensors: Tensors) -> set[str]:
+    """Fill each shard for which there is a tensor, and return their names."""
     found = [shard for shard in shards if shard.name in tensors]
     for shard in found:
         tensor = tensors[shard.name]
@@ -24,13 +25,13 @@ def fill(shards: Sequence[Shard], tensors: Tensors) -> set[str]:
 
 
 def saved_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    """What a model's files hold: parameters and persistent buffers, a tied weight under its first name."""
+    """The shapes in a model's files: parameters and persistent buffers, and a tied weight only once."""
     aliases = tied_names(model)
     return {name: tuple(value.shape) for name, value in model.state_dict().items() if name not in aliases}
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:
-    """From each later name of a tied weight to its first."""
+    """Map each later name of a tied weight to its first name."""
     first = {id(weight): name for name, weight in model.named_parameters()}
     weights = model.named_parameters(remove_duplicate=False)
     return {name: first[id(weight)] for name, weight in weights if first[id(weight)] != name}

@@ -7,6 +7,7 @@ text, which is carried over to the same `*` of the other patterns. Nothing is re
 import itertools
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,15 +18,16 @@ from meshwright.weights.lazy import LazyTensor, concatenate
 
 Tensors = Mapping[str, LazyTensor]
 Change = tuple[Collection[str], Tensors]
-"""The names that are used up, and the tensors that are made from them."""
 
 
 class Mapper(ABC):
     @abstractmethod
-    def changes(self, tensors: Tensors) -> Iterable[Change]: ...
+    def changes(self, tensors: Tensors) -> Iterable[Change]:
+        """Yield pairs of the names that are used up and a dict of the tensors that take their place."""
 
     @abstractmethod
-    def inverse(self) -> "Mapper": ...
+    def inverse(self) -> "Mapper":
+        """Return the mapper that undoes this one, which export applies."""
 
     def __call__(self, tensors: Tensors) -> dict[str, LazyTensor]:
         changes = list(self.changes(tensors))
@@ -71,7 +73,7 @@ class SideBySide(Mapper):
 
 @dataclass(frozen=True)
 class Rename(Mapper):
-    """`Rename("h.*", "layers.*")`."""
+    """Changes names: `Rename("h.*", "layers.*")`."""
 
     old: str
     new: str
@@ -86,7 +88,7 @@ class Rename(Mapper):
 
 @dataclass(frozen=True)
 class Concatenate(Mapper):
-    """`Concatenate(["*.gate", "*.up"], "*.gate_up")`. Parts of unequal length need `sizes`."""
+    """Joins tensors: `Concatenate(["*.gate", "*.up"], "*.gate_up")`. Unequal parts need `sizes`."""
 
     parts: Sequence[str]
     whole: str
@@ -96,7 +98,7 @@ class Concatenate(Mapper):
     def changes(self, tensors: Tensors) -> Iterator[Change]:
         for stars in dict.fromkeys(stars for part in self.parts for _, stars in _find(part, tensors)):
             names = [_fill(part, stars) for part in self.parts]
-            parts = _alike(tensors, names, self.dim)
+            parts = _joinable(tensors, names, self.dim)
             lengths = [part.shape[self.dim] for part in parts]
             if lengths != list(self.sizes or lengths[:1] * len(parts)):
                 expected = f"sizes={list(self.sizes)}" if self.sizes else "equal ones, as no sizes are given"
@@ -109,7 +111,7 @@ class Concatenate(Mapper):
 
 @dataclass(frozen=True)
 class Split(Mapper):
-    """`Split("*.qkv", ["*.q", "*.k", "*.v"], sizes=[64, 16, 16])`. Without `sizes` the parts are equal."""
+    """Cuts a tensor: `Split("*.qkv", ["*.q", "*.k", "*.v"], sizes=[64, 16, 16])`, or into equal parts."""
 
     whole: str
     parts: Sequence[str]
@@ -118,7 +120,7 @@ class Split(Mapper):
 
     def changes(self, tensors: Tensors) -> Iterator[Change]:
         for name, stars in _find(self.whole, tensors):
-            whole, count = _having(tensors, name, self.dim), len(self.parts)
+            whole, count = _with_dims(tensors, name, self.dim), len(self.parts)
             sizes = self.sizes or [whole.shape[self.dim] // count] * count
             if sum(sizes) != whole.shape[self.dim] or len(sizes) != count:
                 raise InputError(
@@ -133,18 +135,15 @@ class Split(Mapper):
 
 @dataclass(frozen=True)
 class Stack(Mapper):
-    """`Stack("*.experts.#.up", "*.experts.up")`: `#` counts from 0 along a new first dim."""
+    """Stacks tensors on a new first dim: `Stack("*.experts.#.up", "*.experts.up")`. `#` counts from 0."""
 
     parts: str
     whole: str
 
     def changes(self, tensors: Tensors) -> Iterator[Change]:
-        counts: dict[tuple[str, ...], int] = {}
-        for _, stars in _find(self.parts, tensors):
-            counts[stars] = counts.get(stars, 0) + 1
-        for stars, count in counts.items():
+        for stars, count in Counter(stars for _, stars in _find(self.parts, tensors)).items():
             names = [_fill(self.parts.replace("#", str(index)), stars) for index in range(count)]
-            parts = [part.unsqueeze() for part in _alike(tensors, names, None)]
+            parts = [part.unsqueeze() for part in _joinable(tensors, names, None)]
             yield names, {_fill(self.whole, stars): concatenate(parts, 0)}
 
     def inverse(self) -> Mapper:
@@ -153,14 +152,14 @@ class Stack(Mapper):
 
 @dataclass(frozen=True)
 class Unstack(Mapper):
-    """`Unstack("*.experts.up", "*.experts.#.up")`."""
+    """Takes a tensor's first dim apart: `Unstack("*.experts.up", "*.experts.#.up")`."""
 
     whole: str
     parts: str
 
     def changes(self, tensors: Tensors) -> Iterator[Change]:
         for name, stars in _find(self.whole, tensors):
-            whole = _having(tensors, name, 0)
+            whole = _with_dims(tensors, name, 0)
             names = [_fill(self.parts.replace("#", str(index)), stars) for index in range(whole.shape[0])]
             yield [name], {part: whole.select(index) for index, part in enumerate(names)}
 
@@ -177,7 +176,7 @@ class Transpose(Mapper):
 
     def changes(self, tensors: Tensors) -> Iterator[Change]:
         for name, _ in _find(self.pattern, tensors):
-            yield [name], {name: _having(tensors, name, *self.dims).transpose(*self.dims)}
+            yield [name], {name: _with_dims(tensors, name, *self.dims).transpose(*self.dims)}
 
     def inverse(self) -> Mapper:
         return self
@@ -212,14 +211,14 @@ def _fill(pattern: str, stars: tuple[str, ...]) -> str:
     return "".join(text + star for text, star in zip(pattern.split("*"), (*stars, ""), strict=True))
 
 
-def _having(tensors: Tensors, name: str, *dims: int) -> LazyTensor:
+def _with_dims(tensors: Tensors, name: str, *dims: int) -> LazyTensor:
     shape = tensors[name].shape
     if absent := [dim for dim in dims if not -len(shape) <= dim < len(shape)]:
         raise InputError(f"{name} of shape {shape} has no dim {absent[0]}.")
     return tensors[name]
 
 
-def _alike(tensors: Tensors, names: Sequence[str], dim: int | None) -> list[LazyTensor]:
+def _joinable(tensors: Tensors, names: Sequence[str], dim: int | None) -> list[LazyTensor]:
     """The named tensors, which must agree in dtype and in every dim but `dim`."""
     if missing := [name for name in names if name not in tensors]:
         raise InputError(f"The weights lack {list_names(missing)}.")
@@ -229,7 +228,7 @@ def _alike(tensors: Tensors, names: Sequence[str], dim: int | None) -> list[Lazy
         if dim is None:
             fits = part.shape == first.shape
         else:
-            fits = _having(tensors, name, dim).narrow(dim, 0, 0).shape == first.narrow(dim, 0, 0).shape
+            fits = _with_dims(tensors, name, dim).narrow(dim, 0, 0).shape == first.narrow(dim, 0, 0).shape
         if not fits or part.dtype != first.dtype:
             raise InputError(
                 f"{name} ({part.shape}, {part.dtype}) cannot be joined to "

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import huggingface_hub as hub
+
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.weights.hub_lock import taking_turns
@@ -35,13 +37,15 @@ class Source:
         """One of these files, if the model has any. The Hub is asked only if none is cached."""
         if self.revision is None:
             return next((path for name in names if (path := Path(self.name, name)).is_file()), None)
-        from huggingface_hub import try_to_load_from_cache
-
-        cached = {name: try_to_load_from_cache(self.name, name, revision=self.revision) for name in names}
-        if path_text := next((found for found in cached.values() if isinstance(found, str)), None):
+        cached = [self._look_in_cache(name) for name in names]
+        if path_text := next((found for found in cached if isinstance(found, str)), None):
             return Path(path_text)
-        unknown = (name for name, found in cached.items() if found is None)
+        unknown = (name for name, found in zip(names, cached, strict=True) if found is None)
         return next(filter(None, (_download(self.name, name, self.revision) for name in unknown)), None)
+
+    def _look_in_cache(self, name: str) -> object:
+        """The file's path as text, None if the Hub was never asked, or a marker if the model lacks it."""
+        return hub.try_to_load_from_cache(self.name, name, revision=self.revision)
 
     @cached_property
     def has_tokenizer(self) -> bool:
@@ -58,15 +62,9 @@ class Source:
             return self._weight_files()
 
     def _is_cached(self) -> bool:
-        from huggingface_hub import try_to_load_from_cache
-
-        def cached(name: str) -> Path | None:
-            found = try_to_load_from_cache(self.name, name, revision=self.revision)
-            return Path(found) if isinstance(found, str) else None
-
-        if cached(SINGLE):
-            return True
-        return (index := cached(INDEX)) is not None and all(map(cached, indexed_files(index)))
+        index = self._look_in_cache(INDEX)
+        names = indexed_files(Path(index)) if isinstance(index, str) else [SINGLE]
+        return all(isinstance(self._look_in_cache(name), str) for name in names)
 
     def _weight_files(self) -> list[Path]:
         first = self.file(SINGLE, INDEX)
@@ -116,9 +114,7 @@ class Source:
         if self.revision is None:
             pickled = self.file(*_PICKLES) is not None
         else:
-            from huggingface_hub import file_exists
-
-            pickled = any(file_exists(self.name, name, revision=self.revision) for name in _PICKLES)
+            pickled = any(hub.file_exists(self.name, name, revision=self.revision) for name in _PICKLES)
         if not pickled:
             return f" and no {INDEX}."
         return (
@@ -128,7 +124,7 @@ class Source:
 
 
 def open_source(source: str, revision: str | None = None) -> Source:
-    """A folder, or else a Hub id, which is pinned to a commit. Only `config.json` is fetched."""
+    """Open a folder, or else a Hub id, which is pinned to a commit. Only `config.json` is fetched."""
     folder = expanded(source)
     if folder.is_dir():
         if revision is not None:
@@ -147,10 +143,10 @@ def open_source(source: str, revision: str | None = None) -> Source:
 
 
 def _download(repository: str, name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors  # It imports the HTTP client, which a local job does not need.
 
     try:
-        return Path(hf_hub_download(repository, name, revision=revision))
+        return Path(hub.hf_hub_download(repository, name, revision=revision))
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.GatedRepoError:

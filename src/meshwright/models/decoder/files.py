@@ -16,7 +16,7 @@ _UNFUSE = Split("*.experts.gate_up_proj", ["*.experts.gate_proj", "*.experts.up_
 
 
 def family_mapper(arch: Architecture) -> Mapper:
-    """From the names in the family's published files to the decoder's."""
+    """The mapper from the names in the family's published files to the decoder's."""
     if not arch.sparse_layers:
         return Chain()
     ours = ("gate_proj", "up_proj", "down_proj")

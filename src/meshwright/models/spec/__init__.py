@@ -1,1 +1,1 @@
-"""A model's description: its architecture, the spellings of its config, and how it splits. No torch."""
+"""A model's description: its architecture, parameters, config spellings and layout. No torch."""

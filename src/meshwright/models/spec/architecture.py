@@ -70,9 +70,8 @@ class _Keys(Section):
     router_jitter_noise: NonNegative = 0.0
 
 
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _COMMON = {
-    *_SIZES,
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "hidden_act", "max_position_embeddings", "initializer_range"),
     *("rms_norm_eps", "tie_word_embeddings", "pad_token_id", "attention_dropout"),
     *("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"),
@@ -160,7 +159,7 @@ def refuse_quantized(config: dict[str, Any]) -> None:
 
 
 def read_architecture(config: dict[str, Any]) -> Architecture:
-    """Raises `Unsupported` if the built-in decoder would not compute what Transformers does."""
+    """Read the keys. Raises `Unsupported` if the built-in decoder would not compute as Transformers does."""
     family = config.get("model_type", "llama")
     if not isinstance(family, str) or family not in FAMILIES:
         raise Unsupported(f"model_type={family!r} is not one of {', '.join(FAMILIES)}")
@@ -171,16 +170,7 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     try:
         keys = _Keys.model_validate(FAMILIES[family] | values)
     except ValidationError as error:
-        lines = [
-            f"model.config.{e['loc'][0]}"
-            + (
-                " is required without model.source."
-                if e["type"] == "missing"
-                else f"={e['input']!r}: {e['msg']}."
-            )
-            for e in error.errors()
-        ]
-        raise InputError("\n".join(lines)) from None
+        raise InputError("\n".join(map(_explain, error.errors()))) from None
     for key in ("hidden_act", "attention_dropout", "router_jitter_noise", "partial_rotary_factor"):
         if getattr(keys, key) != _Keys.model_fields[key].default:
             raise Unsupported(f"{key}={getattr(keys, key)!r} is not implemented")
@@ -191,6 +181,12 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     if family == "mistral" and "layer_types" in config:  # Transformers reads this as another family.
         raise Unsupported("layer_types is not implemented for mistral")
     return _checked(_build(family, keys))
+
+
+def _explain(problem: Any) -> str:
+    if problem["type"] == "missing":
+        return f"model.config.{problem['loc'][0]} is required without model.source."
+    return f"model.config.{problem['loc'][0]}={problem['input']!r}: {problem['msg']}."
 
 
 def _build(family: str, keys: _Keys) -> Architecture:

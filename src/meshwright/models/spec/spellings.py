@@ -35,7 +35,7 @@ def merge_config(source: dict[str, Any], changes: dict[str, Any]) -> dict[str, A
 def in_both_spellings(config: dict[str, Any]) -> dict[str, Any]:
     """Repeat `rope_parameters` in the old spelling, or readers that predate it use their own defaults."""
     rope = dict(config.get("rope_parameters") or {})
-    if not rope or any(isinstance(value, dict) for value in rope.values()):  # One table a kind of layer.
+    if not rope or any(isinstance(value, dict) for value in rope.values()):  # Set by kind of layer.
         return config
     outside = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     return config | outside | {"rope_scaling": None if rope.get("rope_type") == "default" else rope}

@@ -48,7 +48,7 @@ class TransformersMapper(Mapper):
             if state and key not in state and name in state:
                 key, pattern = name, None
             if pattern is None:
-                yield [name], {self._finish(key, renamings): tensors[name]}
+                yield [name], {self._final_name(key, renamings): tensors[name]}
             else:
                 groups.setdefault(key, []).append((name, pattern))
 
@@ -69,7 +69,7 @@ class TransformersMapper(Mapper):
 
         for key, members in groups.items():
             made = {
-                self._finish(name, renamings): LazyTensor(
+                self._final_name(name, renamings): LazyTensor(
                     tuple(meta.shape), meta.dtype, functools.partial(read, key, name)
                 )
                 for name, meta in convert(key, _on_meta).items()
@@ -89,8 +89,8 @@ class TransformersMapper(Mapper):
         renamings = [step for step in steps if isinstance(step, WeightRenaming)]
         return renamings, [step for step in steps if not isinstance(step, WeightRenaming)]
 
-    def _finish(self, name: str, renamings: list[Any]) -> str:
-        """Renamings come before conversions, and so after them in reverse."""
+    def _final_name(self, name: str, renamings: list[Any]) -> str:
+        """In reverse, rename a converted tensor: renaming comes first on loading, so last on export."""
         from transformers.core_model_loading import rename_source_key
 
         return rename_source_key(name, renamings, [])[0] if self.reverse else name

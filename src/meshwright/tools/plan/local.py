@@ -18,7 +18,7 @@ _BYTES = 1 << 26
 
 
 def measure_hardware(config: Config, ranks: int) -> Hardware:
-    """What each of `ranks` ranks gets. On CPU they share the cores, the free memory and the loopback."""
+    """Measure what each rank gets. On CPU the ranks share the cores, the free memory and the loopback."""
     device = torch.device(device_type(config.distributed.device))
     count = device_count(device.type)
     if count is not None and ranks > count:
@@ -36,7 +36,7 @@ def measure_hardware(config: Config, ranks: int) -> Hardware:
     return Hardware.model_validate(
         {key: value / 1e9 / sharers for key, value in figures.items()}
         | {"name": name, "accelerator": count is not None, "gpus_per_node": max(ranks, 8)}
-        | {"float8_speedup": 1 + has_float8(device)}
+        | {"float8_speedup": 2 if has_float8(device) else 1}
         | ({} if data_sheet_flops(name) == flops else {"sustained": 1})
     )
 

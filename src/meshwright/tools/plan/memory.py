@@ -7,8 +7,8 @@ from meshwright.config import DistributedConfig
 from meshwright.tools.plan.workload import (
     Choice,
     Layer,
-    Slice,
-    Stage,
+    LayerSettings,
+    StageContents,
     Unit,
     Workload,
     distinct_ranks,
@@ -19,7 +19,7 @@ from meshwright.tools.plan.workload import (
 
 
 class Memory(NamedTuple):
-    """Bytes. The parts add up to the peak."""
+    """A rank's peak in bytes, as parts that add up to it."""
 
     weights: float
     gradients: float
@@ -41,8 +41,8 @@ def fullest_rank(work: Workload, choice: Choice) -> tuple[int, Memory]:
     return max(peaks, key=lambda peak: peak[1].total)
 
 
-def _peak(work: Workload, choice: Choice, rank: int, stages: tuple[Stage, ...]) -> Memory:
-    layout, part, count, size = choice.layout, choice.slice, choice.batches.count, work.itemsize
+def _peak(work: Workload, choice: Choice, rank: int, stages: tuple[StageContents, ...]) -> Memory:
+    layout, part, count, size = choice.layout, choice.layer_settings, choice.batches.count, work.itemsize
     first, last = any(stage.first for stage in stages), any(stage.last for stage in stages)
     layers = [kind for stage in stages for kind in stage.layers]
     blocks = [(unit, n) for layer, n in layers for unit in units_of(work, layer, part.tp, part.ep)]
@@ -53,17 +53,14 @@ def _peak(work: Workload, choice: Choice, rank: int, stages: tuple[Stage, ...]) 
     wrapped = [(unit, n) for unit, n in blocks if _is_wrapped(layout, unit) and layout.pp == 1]
     block = max((unit.size for unit, _ in wrapped), default=0) * size
     block_gradient = max((unit.trained for unit, _ in wrapped), default=0)
-    root = roots[0][0].trained * (_is_wrapped(layout, roots[0][0]) and layout.pp == 1)
+    root = roots[0][0].trained if _is_wrapped(layout, roots[0][0]) and layout.pp == 1 else 0
     reducing = block_gradient * work.reduce_itemsize
     # Replicas free their copies in each forward, and keep them after every backward but the last.
-    lingering = sum(n * u.size * size for u, n in wrapped) * (
-        choice.reshards and choice.reduces_once and count > 1
-    )
+    lingers = choice.reshards and choice.reduces_once and count > 1
+    lingering = sum(n * unit.size * size for unit, n in wrapped) if lingers else 0
 
-    stream, table = (
-        sizes_of(work, False, part).stream * size,
-        units_of(work, (work.head,), part.tp, part.ep)[0],
-    )
+    stream = sizes_of(work, False, part).stream * size
+    table = units_of(work, (work.head,), part.tp, part.ep)[0]
     saved = [(n, *_activations(work, layer, part)) for layer, n in layers]
     one_layer = max((kept for _, kept, _ in saved), default=0)
     working = max((extra for _, _, extra in saved), default=0)
@@ -72,33 +69,31 @@ def _peak(work: Workload, choice: Choice, rank: int, stages: tuple[Stage, ...]) 
     # torch keeps a buffer for everything that a stage receives in a step, both ways.
     received = sum(2 - stage.first - stage.last for stage in stages) * count * stream
     flying = _in_flight(choice, rank)
-    others = received + (flying - 1) * (micro_batch + head * (layout.pp_schedule == "gpipe"))
-    earlier = gradients * (count > flying)  # Of micro-batches whose backward is done.
-    if (
-        len(stages) > 1 and count == layout.pp > flying
-    ):  # In a single round, only the top stage has gradients by now.
+    others = received + (flying - 1) * (micro_batch + (head if layout.pp_schedule == "gpipe" else 0))
+    earlier = gradients if count > flying else 0  # Of micro-batches whose backward is done.
+    if len(stages) > 1 and count == layout.pp > flying:
+        # In a single round, only the top stage has gradients by now.
         top = [(u, n) for layer, n in stages[-1].layers for u in units_of(work, layer, part.tp, part.ep)]
         earlier = _resident(work, choice, roots[-1:], top)[1]
     in_fsdp = _is_wrapped(layout, table)
-    head_gradient = table.trained * last * (size if in_fsdp else work.main_itemsize * (count == 1))
-    lookup = work.embedding.trained * first * table.size * size * (1 + (work.arch.tied and last))
+    head_gradient = lookup = 0
+    if last and (in_fsdp or count == 1):
+        head_gradient = table.trained * (size if in_fsdp else work.main_itemsize)
+    if first and work.embedding.trained:
+        lookup = table.size * size * (2 if work.arch.tied and last else 1)
     # Stochastic rounding works on one weight at a time in float32, and Muon on rounds of whole matrices.
-    rounding = (
-        max(u.largest / spread(layout, u)[0] for u, _ in roots + blocks) * 26 * (work.main_itemsize == 2)
-    )
+    largest = max(unit.largest / spread(layout, unit)[0] for unit, _ in roots + blocks)
+    rounding = largest * 26 if work.main_itemsize == 2 else 0
     orthogonalising = min(sum(u.for_muon for u, _ in blocks), 1 << 26) * 4 * size
 
-    gathering = block * choice.reshards
-    at_bottom = gradients + head_gradient * in_fsdp + block_gradient * size + reducing + gathering + lingering
+    gathering = block if choice.reshards else 0
+    at_top = earlier + head_gradient + 2 * gathering
+    at_bottom = gradients + block_gradient * size + reducing + gathering + lingering
+    at_bottom += head_gradient if in_fsdp else 0
     moments = {
         "the loss": others + micro_batch + loss + earlier + block,
-        "backward through the top layer": others
-        + micro_batch
-        + working
-        + earlier
-        + head_gradient
-        + 2 * gathering,
-        "and through the bottom one": others + one_layer + working + at_bottom,
+        "backward through the top layer": others + micro_batch + working + at_top,
+        "backward through the bottom layer": others + one_layer + working + at_bottom,
         "the embedding's gradient": others + stream + gradients + lookup + reducing + lingering,
         "the tables' reduction": received + gradients + root * (size + work.reduce_itemsize),
         "the update": received + gradients + rounding + orthogonalising,
@@ -121,7 +116,7 @@ def _resident(
             shards, wrapped = spread(layout, unit)[0], _is_wrapped(layout, unit)
             # Without FSDP, forward reads a rounded copy of the main weights that is always there.
             stored = unit.trained * (main - size if wrapped or main == size else main) + unit.size * size
-            weights += n * (stored / shards + unit.size * size * (wrapped and stays_gathered))
+            weights += n * (stored / shards + (unit.size * size if wrapped and stays_gathered else 0))
             whole = wrapped and choice.reduces_once and choice.batches.count > 1
             gradients += n * unit.trained * (work.reduce_itemsize if whole else main / shards)
             state += n * (2 * unit.trained - unit.for_muon) * main / shards
@@ -145,29 +140,28 @@ def _in_flight(choice: Choice, rank: int) -> float:
 
 
 @functools.lru_cache(1 << 14)
-def _activations(work: Workload, layer: Layer, part: Slice) -> tuple[float, float]:
+def _activations(work: Workload, layer: Layer, part: LayerSettings) -> tuple[float, float]:
     """The bytes that a layer keeps for backward, and those that it needs on top while backward runs."""
     s, size = sizes_of(work, layer.sparse, part), work.itemsize
     _, *experts = units_of(work, layer, part.tp, part.ep)
-    trained = {weight.is_matrix for weight in layer.weights if weight.trained and weight.cut != "ep"}
-    inputs, norms = True in trained, False in trained  # A product keeps a factor only to train the other.
+    trained = [weight for weight in layer.weights if weight.trained and weight.cut != "ep"]
+    trains_matrices, trains_norms = any(w.is_matrix for w in trained), any(not w.is_matrix for w in trained)
+    kept_input = s.whole if trains_matrices else 0  # A product keeps its input only to train its weight.
     # A fused norm keeps its input. In bfloat16 on CPU it is plain operators, which keep float32 copies.
-    norm = size if work.fused_norms or size == 4 else 4 + 4 * norms
-    attention = size * (2 * s.q + 2 * (s.gathered_kv or s.kv))
-    everything = (
-        norm * (2 * s.stream + (s.q + s.kv) * work.arch.qk_norm) + attention + size * s.whole * inputs
-    )
+    norm = size if work.fused_norms or size == 4 else 8 if trains_norms else 4
+    normalised = 2 * s.stream + (s.q + s.kv if work.arch.qk_norm else 0)
+    everything = norm * normalised + size * (2 * s.q + 2 * (s.gathered_kv or s.kv) + kept_input)
     products = size * (2 * s.q + 2 * s.kv + 2 * s.inner)
-    inner = 2 + (bool(experts[0].trained) if experts else inputs)
     if layer.sparse:
         router = s.tokens // part.tp * (work.arch.hidden_size * size + work.arch.experts * 4)
-        everything += size * (inner * s.inner + (1 + bool(experts[0].trained)) * s.routed) + router
+        everything += size * (3 * s.inner + 2 * s.routed if experts[0].trained else 2 * s.inner + s.routed)
+        everything += router
         products += size * (s.whole + 3 * s.routed + 3 * s.stream)  # Its parts are recomputed one by one.
     else:
-        everything += size * (inner * s.inner + s.whole * inputs)
+        everything += size * ((3 if trains_matrices else 2) * s.inner + kept_input)
         products += size * 2 * s.whole
     if part.tp > 1:  # The results of collectives are kept too.
-        gathered = s.whole * work.config.distributed.sequence_parallel
+        gathered = s.whole if work.config.distributed.sequence_parallel else 0
         products += size * (gathered + s.stream) * (1 if layer.sparse else 2)
     if part.cp > 1:
         products += size * (2 * s.kv * part.cp + s.stream)
@@ -179,7 +173,7 @@ def _activations(work: Workload, layer: Layer, part: Slice) -> tuple[float, floa
     return size * s.stream + products, max(everything - products, 0) + backward
 
 
-def _loss(work: Workload, part: Slice, table: Unit) -> tuple[float, float]:
+def _loss(work: Workload, part: LayerSettings, table: Unit) -> tuple[float, float]:
     """What the output layer and the loss keep for backward, and the most that they hold at once."""
     s, size = sizes_of(work, False, part), work.itemsize
     ways = 1 if work.config.distributed.loss_parallel else part.tp
@@ -191,4 +185,4 @@ def _loss(work: Workload, part: Slice, table: Unit) -> tuple[float, float]:
     summing = trained * (4 if size == 4 or work.fused_norms else 6)
     fullest = max(logits + summing, trained * (4 + size))
     kept = norm + (s.whole + trained) * size
-    return kept, norm + (3 * s.whole + weight * (ways > 1)) * size + fullest
+    return kept, norm + (3 * s.whole + (weight if ways > 1 else 0)) * size + fullest

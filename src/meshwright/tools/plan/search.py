@@ -20,10 +20,10 @@ USABLE_MEMORY = 0.92  # The rest is left to the driver, the collectives' buffers
 MAX_GPUS = 1 << 16
 MAX_PP = 16
 MAX_LAYERS_TO_CUT = 256  # Balancing stages takes time in the square of the layers.
-MIN_TOKENS_UNDER_CP = 2048  # Of each sequence on a rank. Fewer leave too little work for each gather.
+MIN_TOKENS_UNDER_CP = 2048  # A rank's share of a sequence. Less is too little work for each gather.
 MAX_LAYOUTS = 400  # The most promising layouts are tried with every micro-batch size and recomputation.
-# Settings that follow from the degrees, unless they are held.
-FOLLOWERS = {"dp_shard": AUTO, "edp_shard": AUTO, "pp_split": None, "pp_stages_per_rank": None}
+# Settings that follow from the degrees, unless an override fixes them.
+DERIVED = {"dp_shard": AUTO, "edp_shard": AUTO, "pp_split": None, "pp_stages_per_rank": None}
 
 
 class Row(NamedTuple):
@@ -37,7 +37,7 @@ def usable_memory(hardware: Hardware) -> float:
 
 
 def choice_of(config: Config, gpus: int) -> Choice:
-    """The job as it is written."""
+    """The way to run the job that its config gives."""
     layout, train = config.distributed.resolve(gpus), config.train
     batches = plan_batches(train.global_batch_size, train.micro_batch_size, layout)
     return Choice(layout, batches, train.micro_batch_size, train.recompute)
@@ -48,7 +48,7 @@ def rank_choices(work: Workload, gpus: int, held: Collection[str]) -> list[Row]:
     limit, rows = usable_memory(work.hardware), []
     fitting = [c for c in _leanest(work, gpus, held) if fullest_rank(work, c)[1].total <= limit]
     if len(fitting) > MAX_LAYOUTS:
-        fitting.sort(key=lambda lean: _promise(work, lean, held))
+        fitting.sort(key=lambda lean: _best_time(work, lean, held))
     for lean in fitting[:MAX_LAYOUTS]:
         for recompute in _modes(work, held):
             for choice in _by_size(work, lean.layout, recompute, held):
@@ -58,8 +58,8 @@ def rank_choices(work: Workload, gpus: int, held: Collection[str]) -> list[Row]:
     return sorted(rows, key=lambda row: (row.time.total, row.memory.total))
 
 
-def _promise(work: Workload, lean: Choice, held: Collection[str]) -> float:
-    """A layout's better time, of those with its smallest and its largest micro-batch."""
+def _best_time(work: Workload, lean: Choice, held: Collection[str]) -> float:
+    """The shorter of a layout's step times with its smallest and with its largest micro-batch."""
     sizes = list(_by_size(work, lean.layout, lean.recompute, held))
     return min(step_time(work, sizes[index]).total for index in {0, len(sizes) - 1})
 
@@ -90,7 +90,7 @@ def _modes(work: Workload, held: Collection[str]) -> list[str]:
 def _by_size(
     work: Workload, layout: DistributedConfig, recompute: str, held: Collection[str]
 ) -> Iterator[Choice]:
-    """Micro-batch sizes that differ in effect, smallest first."""
+    """A choice for each micro-batch size that gives another plan of batches, smallest first."""
     train, seen = work.config.train, set()
     for size in [train.micro_batch_size] if "train.micro_batch_size" in held else (1 << n for n in range(9)):
         if (batches := plan_batches(train.global_batch_size, size, layout)) in seen:
@@ -130,7 +130,7 @@ def _degrees(
         is_held = f"distributed.{name}" in held and getattr(given, name) != AUTO
         return [getattr(given, name)] if is_held else searched
 
-    followers = {name: options(name, [default])[0] for name, default in FOLLOWERS.items()}
+    derived = {name: options(name, [default])[0] for name, default in DERIVED.items()}
     deepest = MAX_PP if arch.layers <= MAX_LAYERS_TO_CUT else 1
     widest = work.hardware.gpus_per_node if bounded else gpus
     longest = max(work.config.data.seq_len // MIN_TOKENS_UNDER_CP, 1) if bounded else gpus
@@ -147,7 +147,7 @@ def _degrees(
         spans = {1, 8, 64, 512, max(work.hardware.gpus_per_node // (tp * cp), 1)} if replicate else set()
         copies = sorted({1} | {dp // span for span in spans if dp and dp % span == 0})
         schedules = ["1f1b", "interleaved_1f1b"] if pp > 1 else [given.pp_schedule]
-        for dp_replicate in options("dp_replicate", copies if followers["dp_shard"] == AUTO else [AUTO]):
+        for dp_replicate in options("dp_replicate", copies if derived["dp_shard"] == AUTO else [AUTO]):
             for schedule in options("pp_schedule", schedules):
                 degrees = {"tp": tp, "pp": pp, "cp": cp, "ep": ep, "dp_replicate": dp_replicate}
-                yield degrees | followers | {"pp_schedule": schedule}
+                yield degrees | derived | {"pp_schedule": schedule}

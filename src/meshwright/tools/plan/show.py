@@ -7,8 +7,9 @@ from typing import Any
 
 from meshwright.config.hardware import Hardware
 from meshwright.tools.plan.memory import Memory
-from meshwright.tools.plan.search import FOLLOWERS, MAX_GPUS, Row, gpus_needed, least_memory, usable_memory
+from meshwright.tools.plan.search import DERIVED, MAX_GPUS, Row, gpus_needed, least_memory, usable_memory
 from meshwright.tools.plan.workload import Choice, Workload
+from meshwright.tools.tables import format_table
 
 DEGREES = ("pp", "dp_replicate", "dp_shard", "cp", "tp", "ep")
 _COLUMNS = [
@@ -27,7 +28,7 @@ def memory_of(memory: Memory) -> dict[str, Any]:
 
 
 def record_of(work: Workload, row: Row, held: Collection[str]) -> dict[str, Any]:
-    """Tokens are those of full sequences. A run whose length is in epochs has no total time."""
+    """A row as JSON. It assumes full sequences, and has no total time if the run's length is in epochs."""
     train, choice, seconds = work.config.train, row.choice, row.time.total
     tokens = train.global_batch_size * work.config.data.seq_len
     steps = train.steps or (train.tokens and math.ceil(train.tokens / tokens))
@@ -37,7 +38,7 @@ def record_of(work: Workload, row: Row, held: Collection[str]) -> dict[str, Any]
         for name, value in settings_of(choice).items()
         if name != "pp_schedule" or choice.layout.pp > 1
     ]
-    for name, default in FOLLOWERS.items():  # What the job file says of them may not suit these degrees.
+    for name, default in DERIVED.items():  # What the job file says of them may not suit these degrees.
         value = getattr(work.config.distributed, name)
         if name not in DEGREES and value != default:
             text = json.dumps(value if f"distributed.{name}" in held else default, separators=(",", ":"))
@@ -73,10 +74,7 @@ def table_of(work: Workload, rows: Sequence[Row], held: Collection[str]) -> str:
                 _duration(record["total_seconds"]),
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines
-    )
+    return format_table(lines, right=range(1, len(_COLUMNS)))
 
 
 def describe(hardware: Hardware, gpus: int) -> str:
@@ -95,7 +93,8 @@ def explain_misfit(work: Workload, gpus: int, held: Collection[str]) -> str:
     least, needed = _figure(least_memory(work, gpus, held) / 1e9), gpus_needed(work, gpus, held)
     text = f"Nothing fits on {describe(work.hardware, gpus)}: the leanest layout needs {least} GB. "
     if needed is None:
-        return text + f"Nor does it fit on up to {MAX_GPUS:,} devices{' with these overrides' * bool(held)}."
+        condition = " with these overrides" if held else ""
+        return text + f"Nor does it fit on up to {MAX_GPUS:,} devices{condition}."
     return text + f"It fits on {needed} devices."
 
 

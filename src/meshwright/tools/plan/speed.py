@@ -13,8 +13,8 @@ from meshwright.models.spec.parameters import local_shape, mean_keys
 from meshwright.tools.plan.workload import (
     Choice,
     Layer,
-    Slice,
-    Stage,
+    LayerSettings,
+    StageContents,
     Weight,
     Workload,
     distinct_ranks,
@@ -23,9 +23,7 @@ from meshwright.tools.plan.workload import (
     units_of,
 )
 
-ATTENTION_EFFICIENCY = (
-    0.55  # Flash attention's rate over that of large products: softmax runs between its own.
-)
+ATTENTION_EFFICIENCY = 0.55  # Flash attention's rate as a share of large products', which softmax lowers.
 MEMORY_EFFICIENCY = 0.8  # The share of the memory's bandwidth that a streaming kernel reaches.
 LINK_EFFICIENCY = 0.5  # The share of NVLink that a collective gets inside a step, waits for peers included.
 NETWORK_EFFICIENCY = 0.8  # The same for the network, where the wire is the limit.
@@ -40,7 +38,7 @@ class StepTime(NamedTuple):
 
     compute: float
     communication: float
-    """What compute does not hide."""
+    """Only the part that does not overlap with compute."""
     bubble: float
 
     @property
@@ -53,8 +51,9 @@ def step_time(work: Workload, choice: Choice) -> StepTime:
     return max((_rank_time(work, choice, stages) for stages in ranks), key=sum)
 
 
-def _rank_time(work: Workload, choice: Choice, stages: tuple[Stage, ...]) -> StepTime:
-    layout, part, count, hardware = choice.layout, choice.slice, choice.batches.count, work.hardware
+def _rank_time(work: Workload, choice: Choice, stages: tuple[StageContents, ...]) -> StepTime:
+    layout, part, count, hardware = choice.layout, choice.layer_settings, choice.batches.count, work.hardware
+    arch = work.arch
     compute = blocking = gather = reduce = replicate = update = ends = 0.0
     for stage in stages:
         owners: list[tuple[Layer | tuple[Weight, ...], int]] = [(work.tables(stage.first, stage.last), 1)]
@@ -62,7 +61,7 @@ def _rank_time(work: Workload, choice: Choice, stages: tuple[Stage, ...]) -> Ste
             busy, waiting = _layer_time(work, layer, part)
             compute, blocking = compute + n * busy, blocking + n * waiting
             owners.append((layer, n))
-        compute += stage.last * _head_time(work, part)
+        compute += _head_time(work, part) if stage.last else 0
         stream = sizes_of(work, False, part).whole * work.itemsize
         blocking += 2 * (stage.first + stage.last) * _ring(hardware, stream, part.tp, 1)
         for owner, n in owners:
@@ -71,7 +70,7 @@ def _rank_time(work: Workload, choice: Choice, stages: tuple[Stage, ...]) -> Ste
                 summed = unit.trained * work.reduce_itemsize
                 into = _ring(hardware, unit.size * work.itemsize, shards, stride)
                 out = _ring(hardware, summed, shards, stride)
-                gather += n * into * (1 + (choice.reshards and isinstance(owner, Layer)))
+                gather += n * into * (2 if choice.reshards and isinstance(owner, Layer) else 1)
                 reduce += n * out
                 replicate += n * 2 * _ring(hardware, summed / shards, copies, stride * shards)
                 # Nothing runs beside the tables' own gather and reduction.
@@ -80,11 +79,7 @@ def _rank_time(work: Workload, choice: Choice, stages: tuple[Stage, ...]) -> Ste
                 traffic = unit.trained / shards * (8 * 4 if work.main_itemsize == 4 else 160)
                 update += n * _streaming(hardware, traffic)
                 # Five Newton-Schulz steps of three products each, shared among the ranks that hold a matrix.
-                side = (
-                    min(work.arch.hidden_size, work.arch.expert_size)
-                    if unit.experts
-                    else work.arch.hidden_size
-                )
+                side = min(arch.hidden_size, arch.expert_size) if unit.experts else arch.hidden_size
                 update += n * 25 * side * unit.for_muon / (shards * copies) / _rate(hardware)
                 # Each micro-batch adds its gradients to the sum so far.
                 adding = unit.trained * (work.itemsize + 2 * work.main_itemsize)
@@ -116,22 +111,23 @@ def _idle_micro_batches(work: Workload, choice: Choice) -> float:
 
 
 @functools.lru_cache(1 << 14)
-def _layer_time(work: Workload, layer: Layer, part: Slice) -> tuple[float, float]:
-    """Forward and backward of one micro-batch: the compute, and the collectives that it has to wait for."""
+def _layer_time(work: Workload, layer: Layer, part: LayerSettings) -> tuple[float, float]:
+    """A layer's seconds for one micro-batch: of compute, and of the collectives that it waits for."""
     arch, hardware, s, size = work.arch, work.hardware, sizes_of(work, layer.sparse, part), work.itemsize
-    again, cheap_again = part.recompute == "full", part.recompute != "none"
+    # How many extra forwards recomputation runs: of everything, and of the element-wise work.
+    again, cheap_again = int(part.recompute == "full"), int(part.recompute != "none")
     seconds = 0.0
     for weight in layer.weights:
         if weight.is_matrix:
             *stack, rows, columns = local_shape(arch, weight.shape, weight.cut, part.tp, part.ep)
             count = math.prod(stack)
             tokens = s.routed // arch.hidden_size if weight.cut == "ep" else s.tokens
+            passes = (3 if weight.trained else 2) + again
             in_float8 = bool(work.config.train.float8) and weight.cut not in ("ep", None)
-            seconds += (2 + weight.trained + again) * _product(work, tokens, count, rows, columns, in_float8)
+            seconds += passes * _product(work, tokens, count, rows, columns, in_float8)
     attention = 4 * s.q * mean_keys(layer.window, work.config.data.seq_len)
-    seconds += (
-        (3.5 + again) * attention / (_rate(hardware) * ATTENTION_EFFICIENCY)
-    )  # Backward is 2.5 forwards.
+    # Attention's backward costs 2.5 forwards.
+    seconds += (3.5 + again) * attention / (_rate(hardware) * ATTENTION_EFFICIENCY)
     # Norms and residual sums, rotation, the gate, and sorting tokens for the experts.
     moved: float = 8 * s.stream + 2 * (s.q + s.kv) + 4 * s.gathered_kv + 3 * s.inner
     moved = moved * (1 if work.compiled else UNFUSED_TRAFFIC) + s.routed * (6 if part.ep == 1 else 10)
@@ -141,26 +137,27 @@ def _layer_time(work: Workload, layer: Layer, part: Slice) -> tuple[float, float
     waiting += _ring(hardware, 2 * s.kv * part.cp * size, part.cp, part.tp)
     waiting *= 2 + again
     waiting += (2 + again) * 2 * _all_to_all(hardware, s.routed * size, part.ep)
-    host = (3 + cheap_again) * LAUNCH_SECONDS[work.compiled] * (1 + layer.sparse)
+    host = (3 + cheap_again) * LAUNCH_SECONDS[work.compiled] * (2 if layer.sparse else 1)
     return max(seconds, host - waiting), waiting
 
 
 @functools.lru_cache(1 << 14)
-def _head_time(work: Workload, part: Slice) -> float:
+def _head_time(work: Workload, part: LayerSettings) -> float:
     tokens = sizes_of(work, False, part).tokens
     rows = -(-work.arch.vocab_size // (part.tp if work.config.distributed.loss_parallel else 1))
     chunks = -(-tokens // work.loss_chunk)
-    products = (2 + work.head.trained) * _product(work, tokens, chunks, rows, work.arch.hidden_size, False)
+    passes = 3 if work.head.trained else 2
+    products = passes * _product(work, tokens, chunks, rows, work.arch.hidden_size, False)
     # The logits are widened, normalised, exponentiated and rounded: about 28 bytes each.
     return products + _streaming(work.hardware, 28 * tokens * rows)
 
 
 def _product(work: Workload, tokens: int, count: int, rows: int, columns: int, in_float8: bool) -> float:
-    """`tokens` rows in all, through `count` matrices."""
+    """The seconds to multiply `tokens` rows, which are shared among `count` matrices."""
     rate = _rate(work.hardware) * (work.hardware.float8_speedup if in_float8 else 1)
     operands = (tokens * (rows + columns) + count * rows * columns) * work.itemsize
     # Scaling and rounding to float8 reads the operands twice more.
-    return 2 * tokens * rows * columns / rate + _streaming(work.hardware, operands * (1 + 2 * in_float8))
+    return 2 * tokens * rows * columns / rate + _streaming(work.hardware, operands * (3 if in_float8 else 1))
 
 
 def _rate(hardware: Hardware) -> float:
@@ -172,14 +169,14 @@ def _streaming(hardware: Hardware, size: float) -> float:
 
 
 def _link_rate(hardware: Hardware, neighbours: int) -> float:
-    """Boards of up to four devices have no switch: each peer has its own share of the links."""
+    """Bytes a second within a node. Up to four devices have no switch, so a peer gets only its share."""
     direct = 1 < neighbours <= hardware.gpus_per_node <= 4
     share = (neighbours - 1) / (hardware.gpus_per_node - 1) if direct else 1
     return hardware.link_gb_per_s * 1e9 * LINK_EFFICIENCY * share
 
 
 def _ring(hardware: Hardware, size: float, ranks: int, stride: int) -> float:
-    """An all-gather or a reduce-scatter of `size` bytes in all, among ranks that are `stride` apart."""
+    """The seconds to all-gather or reduce-scatter `size` bytes among ranks that are `stride` apart."""
     if ranks == 1 or not size:
         return 0.0
     near = min(max(hardware.gpus_per_node // stride, 1), ranks)
@@ -191,7 +188,7 @@ def _ring(hardware: Hardware, size: float, ranks: int, stride: int) -> float:
 
 
 def _all_to_all(hardware: Hardware, size: float, ranks: int) -> float:
-    """Each of these neighbouring ranks deals out `size` bytes evenly."""
+    """The seconds in which each of these neighbouring ranks deals out `size` bytes evenly."""
     near = min(hardware.gpus_per_node, ranks)
     inside = size * (near - 1) / ranks / _link_rate(hardware, near) + (near - 1) * LINK_DELAY
     outside = size * (ranks - near) / ranks / (hardware.network_gb_per_s * 1e9 * NETWORK_EFFICIENCY)

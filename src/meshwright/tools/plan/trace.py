@@ -34,7 +34,7 @@ from meshwright.tools.plan.memory import Memory, fullest_rank
 from meshwright.tools.plan.search import Row, choice_of
 from meshwright.tools.plan.show import record_of
 from meshwright.tools.plan.speed import step_time
-from meshwright.tools.plan.tracking import Tracker, track_step
+from meshwright.tools.plan.tracking import MemoryCounter, track_step
 from meshwright.tools.plan.workload import read_workload
 
 aten = torch.ops.aten
@@ -77,13 +77,13 @@ def trace_memory(config: Config, gpus: int, hardware: Hardware, pipeline_rank: i
             stack.enter_context(
                 mock.patch.object(decoder, "choose_kernels", lambda *_: Kernels(attention=cpu_attention))
             )
-        tracker = stack.enter_context(_Faker())
+        counter = stack.enter_context(_Faker())
         engine = Engine(resolved, runtime)
         stack.enter_context(
-            mock.patch.object(Pipeline, "forward", lambda _, run, __: _probe(engine, run, tracker, shapes))
+            mock.patch.object(Pipeline, "forward", lambda _, run, __: _probe(engine, run, counter, shapes))
         )
         try:
-            memory = track_step(engine, next(engine.batches(1)), tracker)
+            memory = track_step(engine, next(engine.batches(1)), counter)
         except private.fake_tensor.DynamicOutputShapeException as error:
             raise InputError(
                 f"--trace cannot follow {error.func}: the shape of its result depends on values, and fake "
@@ -131,7 +131,7 @@ def _alone_among(config: Config, rank: int, gpus: int) -> Iterator[Runtime]:
 
 
 def _probe(
-    engine: Engine, run: Callable[..., Any], tracker: Tracker, shapes: dict[int, Shapes]
+    engine: Engine, run: Callable[..., Any], counter: MemoryCounter, shapes: dict[int, Shapes]
 ) -> dict[int, Shapes]:
     """Fill in the shapes between stages. No peer sends any, so earlier stages are built here in turn."""
     stages, count = engine.model.stages, engine.runtime.layout.stage_count
@@ -146,11 +146,11 @@ def _probe(
             del stages[index]
     del carried
     gc.collect()
-    tracker.peak = tracker.live
+    counter.peak = counter.live
     return shapes
 
 
-class _Faker(Tracker):
+class _Faker(MemoryCounter):
     """New floating-point tensors are fake, and so is all that comes of them. Indices and data stay real."""
 
     def __init__(self) -> None:

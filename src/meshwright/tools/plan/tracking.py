@@ -15,7 +15,7 @@ from meshwright.step.engine import Engine
 from meshwright.tools.plan.memory import Memory
 
 
-class Tracker(private.TorchDispatchMode):
+class MemoryCounter(private.TorchDispatchMode):
     """Counts the storage of every operator's results. A kernel's own scratch space is not seen."""
 
     supports_higher_order_operators = True
@@ -73,14 +73,14 @@ class Tracker(private.TorchDispatchMode):
         self.peak = max(self.peak, self._live)
 
 
-def track_step(engine: Engine, batch: Batch, tracker: Tracker) -> Memory:
+def track_step(engine: Engine, batch: Batch, counter: MemoryCounter) -> Memory:
     """The peak of one step. What is not a rank's own weights, gradients or state counts as activations."""
     weights = engine.model.weights
     weights.collect_gradients()  # Zeros: an update with them makes the state that every later step has.
     one = torch.ones((), device=engine.runtime.device)
     engine.optimizers.step(one, one.bool())
     weights.clear_gradients()
-    tracker.peak = tracker.live
+    counter.peak = counter.live
     totals = engine.compute_gradients(batch)
     gradients = bytes_of(shard.local.grad for shard in weights.trainable if shard.local.grad is not None)
     engine.update(totals)
@@ -89,7 +89,7 @@ def track_step(engine: Engine, batch: Batch, tracker: Tracker) -> Memory:
     ]
     held = bytes_of([*parameters, *(shard.local for shard in engine.model.shards)])
     state = bytes_of(value for _, _, value in engine.optimizers.state() if isinstance(value, torch.Tensor))
-    return Memory(held, gradients, state, tracker.peak - held - gradients - state)
+    return Memory(held, gradients, state, counter.peak - held - gradients - state)
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:

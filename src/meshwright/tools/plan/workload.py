@@ -39,16 +39,16 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Stands for all the layers that are alike."""
+    """One kind of layer. Equal layers share an instance, so that each kind is estimated once."""
 
     weights: tuple[Weight, ...]
     sparse: bool
     window: int | None
 
 
-class Stage(NamedTuple):
+class StageContents(NamedTuple):
     layers: tuple[tuple[Layer, int], ...]
-    """Each kind, and how many there are."""
+    """Each kind of layer in the stage, and how many of it there are."""
     first: bool
     last: bool
 
@@ -80,13 +80,13 @@ class Workload:
 
     def tables(self, first: bool, last: bool) -> tuple[Weight, ...]:
         """The embedding and the output layer, as far as a stage has them."""
-        if self.arch.tied:
-            return (self.embedding,) * (first or last)
-        return (self.embedding,) * first + (self.head,) * last
+        if first and last and not self.arch.tied:
+            return self.embedding, self.head
+        return (self.embedding,) if first else (self.head,) if last else ()
 
 
-class Slice(NamedTuple):
-    """All that decides a layer's work on one rank for one micro-batch."""
+class LayerSettings(NamedTuple):
+    """The settings that decide a layer's work on one rank for one micro-batch."""
 
     rows: int
     tp: int
@@ -104,8 +104,9 @@ class Choice(NamedTuple):
     recompute: str
 
     @property
-    def slice(self) -> Slice:
-        return Slice(self.batches.rows, self.layout.tp, self.layout.cp, self.layout.ep, self.recompute)
+    def layer_settings(self) -> LayerSettings:
+        layout = self.layout
+        return LayerSettings(self.batches.rows, layout.tp, layout.cp, layout.ep, self.recompute)
 
     @property
     def reshards(self) -> bool:
@@ -117,8 +118,8 @@ class Choice(NamedTuple):
         return not self.reshards or self.layout.dp_shard * self.layout.cp == 1
 
 
-class Sizes(NamedTuple):
-    """Numbers in each kind of activation of a layer, on one rank."""
+class ActivationSizes(NamedTuple):
+    """How many elements each kind of activation of a layer has, on one rank."""
 
     tokens: int
     stream: int
@@ -131,32 +132,33 @@ class Sizes(NamedTuple):
     gathered_kv: int
     """Keys or values that attention reads under cp; else 0."""
     inner: int
+    """The hidden activations of the feed-forward layer."""
     routed: int
     """The copies of tokens that go to experts."""
 
 
 @functools.lru_cache(1 << 14)
-def sizes_of(work: Workload, sparse: bool, part: Slice) -> Sizes:
+def sizes_of(work: Workload, sparse: bool, part: LayerSettings) -> ActivationSizes:
     arch, tp, length = work.arch, part.tp, part.rows * work.config.data.seq_len
     tokens = -(-length // (part.cp * 16 * tp)) * 16 * tp
     kv_heads = arch.kv_heads if arch.kv_heads % tp else arch.kv_heads // tp
     read_heads = kv_heads if not arch.kv_heads % tp else arch.heads // tp if tp % arch.kv_heads else 1
-    copies = tokens // tp * arch.top_k * sparse
-    return Sizes(
+    copies = tokens // tp * arch.top_k if sparse else 0
+    return ActivationSizes(
         tokens,
         stream=tokens * arch.hidden_size // (tp if work.config.distributed.sequence_parallel else 1),
         whole=tokens * arch.hidden_size,
         q=tokens * arch.heads // tp * arch.head_dim,
         kv=tokens * kv_heads * arch.head_dim,
         # A rank's two pieces of a document read the keys up to their ends: a little over one document.
-        gathered_kv=(part.cp > 1) * (length + tokens // 2) * read_heads * arch.head_dim,
+        gathered_kv=(length + tokens // 2) * read_heads * arch.head_dim if part.cp > 1 else 0,
         inner=copies * arch.expert_size if sparse else tokens * arch.intermediate_size // tp,
         routed=copies * arch.hidden_size,
     )
 
 
 class Unit(NamedTuple):
-    """What FSDP gathers and reduces at once, in numbers."""
+    """The weights that FSDP gathers and reduces at once, counted in elements."""
 
     size: int
     trained: int
@@ -167,15 +169,15 @@ class Unit(NamedTuple):
 
 @functools.lru_cache(1 << 12)
 def units_of(work: Workload, owner: Layer | tuple[Weight, ...], tp: int, ep: int) -> tuple[Unit, ...]:
-    """The dense unit of a layer or of a stage's tables, and after it the experts' if there are any."""
+    """The FSDP units of a layer, or of the embedding and output layer: the dense one, then any experts'."""
     units = []
     for experts in (False, True):
         weights = [
             w for w in (owner.weights if isinstance(owner, Layer) else owner) if (w.cut == "ep") == experts
         ]
         sizes = [math.prod(local_shape(work.arch, w.shape, w.cut, tp, ep)) for w in weights]
-        trained = [size * weight.trained for size, weight in zip(sizes, weights, strict=True)]
-        for_muon = sum(size * weight.for_muon for size, weight in zip(trained, weights, strict=True))
+        trained = [size if weight.trained else 0 for size, weight in zip(sizes, weights, strict=True)]
+        for_muon = sum(size for size, weight in zip(trained, weights, strict=True) if weight.for_muon)
         if weights or not experts:
             units.append(Unit(sum(sizes), sum(trained), for_muon, max(trained, default=0), experts))
     return tuple(units)
@@ -188,7 +190,7 @@ def spread(layout: DistributedConfig, unit: Unit) -> tuple[int, int]:
     return layout.dp_shard * layout.cp, layout.dp_replicate
 
 
-def distinct_ranks(work: Workload, layout: DistributedConfig) -> dict[tuple[Stage, ...], int]:
+def distinct_ranks(work: Workload, layout: DistributedConfig) -> dict[tuple[StageContents, ...], int]:
     """Each set of stages that a pipeline rank holds, and the earliest rank that holds such a set."""
     split = layout.pp_split if layout.pp > 1 else None
     return _distinct_ranks(work, layout.pp, layout.pp_schedule, layout.stages_per_rank, split)
@@ -197,12 +199,13 @@ def distinct_ranks(work: Workload, layout: DistributedConfig) -> dict[tuple[Stag
 @functools.lru_cache(256)
 def _distinct_ranks(
     work: Workload, pp: int, schedule: Any, per_rank: int, split: Any
-) -> dict[tuple[Stage, ...], int]:
+) -> dict[tuple[StageContents, ...], int]:
     layout = DistributedConfig(pp=pp, pp_schedule=schedule, pp_stages_per_rank=per_rank, pp_split=split)
-    by_rank: list[tuple[Stage, ...]] = [()] * pp
+    by_rank: list[tuple[StageContents, ...]] = [()] * pp
     for index, cut in enumerate(stage_layers(work.arch, layout, work.config.data.seq_len)):
         layers = tuple(Counter(work.layers[cut.start : cut.stop]).items())
-        by_rank[layout.rank_of_stage(index)] += (Stage(layers, index == 0, index == layout.stage_count - 1),)
+        stage = StageContents(layers, first=index == 0, last=index == layout.stage_count - 1)
+        by_rank[layout.rank_of_stage(index)] += (stage,)
     return {stages: by_rank.index(stages) for stages in by_rank}
 
 

@@ -1,11 +1,12 @@
 """Runs as plotly figures. A run has one colour throughout."""
 
 import html
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from meshwright.tools.report.runs import Run, thin, thin_marks
+from meshwright.tools.report.runs import ReportedRun, thin, thin_marks
 
 COLOURS = (
     "#0072b2",
@@ -19,7 +20,7 @@ COLOURS = (
     "#8c6d31",
     "#7f7f7f",
 )
-# Each kind's symbol in plotly and as a character, and its height in a chart; later runs' lie further in.
+# For each kind of mark: its symbol in plotly, its character, and its height in a chart for the first run.
 MARKS = {
     "checkpoint": ("triangle-up", "▲", 0.02),
     "resume": ("triangle-right", "▶", 0.97),
@@ -35,25 +36,22 @@ class Chart(NamedTuple):
     figure: dict[str, Any]
 
 
-def draw(runs: Sequence[Run]) -> list[Chart]:
-    """The trainer's metrics, then a chart for each other one. What no run has is left out."""
+def draw(runs: Sequence[ReportedRun]) -> list[Chart]:
+    """Draw the trainer's metrics, and then a chart for each other one. What no run has is left out."""
     keys = list(dict.fromkeys(key for run in runs for key in run.series))
     phases = [key for key in keys if key.startswith("time/") and key != "time/step"]
     log_scale = {"type": "log", "nticks": 4, "tickformat": "~g"}  # Or the tick at 0.2 would read "2".
+    from_zero = {"rangemode": "tozero"}
     usual: list[tuple[str, list[str], dict[str, Any]]] = [
         ("Loss", ["loss"], {}),
         ("Evaluation loss", [key for key in keys if key.startswith("eval/") and key.endswith("/loss")], {}),
         ("Gradient norm", ["grad_norm"], log_scale),
-        ("Learning rate", ["lr"], {"exponentformat": "e", "rangemode": "tozero"}),
-        ("Tokens a second", ["tokens_per_s"], {"rangemode": "tozero"}),
-        ("MFU", ["mfu"], {"tickformat": ".0%", "rangemode": "tozero"}),
-        ("Peak memory", ["memory_bytes"], {"tickformat": "~s", "ticksuffix": "B", "rangemode": "tozero"}),
+        ("Learning rate", ["lr"], {"exponentformat": "e", **from_zero}),
+        ("Tokens a second", ["tokens_per_s"], from_zero),
+        ("MFU", ["mfu"], {"tickformat": ".0%", **from_zero}),
+        ("Peak memory", ["memory_bytes"], {"tickformat": "~s", "ticksuffix": "B", **from_zero}),
         ("Seconds a step", ["time/step"], log_scale),
-        (
-            "Expert load (1 is even)",
-            [key for key in keys if key.startswith("experts/")],
-            {"rangemode": "tozero"},
-        ),
+        ("Expert load (1 is even)", [key for key in keys if key.startswith("experts/")], from_zero),
         ("Auxiliary loss", ["aux_loss"], {}),
     ]
     drawn = {*_NOT_DRAWN, *phases, *(key for _, members, _ in usual for key in members)}
@@ -68,44 +66,31 @@ def draw(runs: Sequence[Run]) -> list[Chart]:
 
 
 def _text(name: str) -> str:
-    """plotly reads tags and links in its labels."""
+    """Escape a label, since plotly reads tags and links in it."""
     return html.escape(name, quote=False)
 
 
-def _lines(runs: Sequence[Run], keys: list[str], axis: dict[str, Any]) -> dict[str, Any]:
+def _lines(runs: Sequence[ReportedRun], keys: list[str], axis: dict[str, Any]) -> dict[str, Any]:
     traces, rules = [], []
     for place, (run, colour) in enumerate(zip(runs, COLOURS, strict=False)):
-        for index, key in enumerate(keys):
+        for key, dash in zip(keys, itertools.cycle(_DASHES)):
             if key in run.series:
                 steps, values = thin(run.series[key])
-                label = ": ".join([run.name] * (len(runs) > 1 or len(keys) == 1) + [key] * (len(keys) > 1))
-                line = {"color": colour, "width": 1.5, "dash": _DASHES[index % len(_DASHES)]}
-                trace = {"x": steps.tolist(), "y": values.tolist(), "name": _text(label), "line": line}
-                trace["opacity"] = 0.7 if len(runs) > 1 else 1
-                traces.append(
-                    trace | {"mode": "lines" if len(steps) > 30 else "lines+markers", "marker": {"size": 5}}
-                )
+                label = run.name if len(keys) == 1 else key if len(runs) == 1 else f"{run.name}: {key}"
+                trace = {"x": steps.tolist(), "y": values.tolist(), "name": _text(label)}
+                trace |= {"line": {"color": colour, "width": 1.5, "dash": dash}, "marker": {"size": 5}}
+                trace["mode"] = "lines" if len(steps) > 30 else "lines+markers"
+                traces.append(trace | {"opacity": 0.7 if len(runs) > 1 else 1})
         for kind, (symbol, _, height) in MARKS.items():
             if marks := thin_marks([mark for mark in run.marks if mark.kind == kind]):
-                trace = {
-                    "x": [mark.step for mark in marks],
-                    "y": [height + math.copysign(0.04 * place, 0.5 - height)] * len(marks),
-                    "yaxis": "y2",
-                    "name": kind,
-                }
-                trace |= {"text": [_text(f"{run.name}, step {mark.step}: {mark.text}") for mark in marks]}
-                marker = {"symbol": symbol, "color": colour, "size": 8}
-                traces.append(
-                    trace | {"mode": "markers", "marker": marker, "hoverinfo": "text", "showlegend": False}
-                )
+                heights = [height + math.copysign(0.04 * place, 0.5 - height)] * len(marks)
+                trace = {"x": [mark.step for mark in marks], "y": heights, "yaxis": "y2", "name": kind}
+                trace["text"] = [_text(f"{run.name}, step {mark.step}: {mark.text}") for mark in marks]
+                trace["marker"] = {"symbol": symbol, "color": colour, "size": 8}
+                traces.append(trace | {"mode": "markers", "hoverinfo": "text", "showlegend": False})
             if kind == "layout change":
-                rule = {
-                    "type": "line",
-                    "yref": "paper",
-                    "y0": 0,
-                    "y1": 1,
-                    "line": {"color": colour, "width": 1, "dash": "dot"},
-                }
+                line = {"color": colour, "width": 1, "dash": "dot"}
+                rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": line}
                 rules += [rule | {"x0": mark.step, "x1": mark.step} for mark in marks]
     layout = {
         "xaxis": {"title": {"text": "step", "standoff": 4}, "zeroline": False},
@@ -117,10 +102,10 @@ def _lines(runs: Sequence[Run], keys: list[str], axis: dict[str, Any]) -> dict[s
     return {"data": traces, "layout": layout}
 
 
-def _phases(runs: Sequence[Run], phases: list[str]) -> dict[str, Any]:
-    """A phase that only some steps have, such as evaluation, is spread over all of them."""
+def _phases(runs: Sequence[ReportedRun], phases: list[str]) -> dict[str, Any]:
+    """A bar of each run's mean step. A phase of only some steps, such as evaluation, is spread over all."""
 
-    def mean(run: Run, key: str) -> float:
+    def mean(run: ReportedRun, key: str) -> float:
         return float(run.series[key].values.sum() / len(run.series["step"].steps)) if key in run.series else 0
 
     names = [_text(run.name) for run in runs]

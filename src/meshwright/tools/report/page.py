@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from meshwright.errors import InputError
 from meshwright.runtime.disk import write_atomically
 from meshwright.tools.report.charts import COLOURS, MARKS, draw
-from meshwright.tools.report.runs import MAX_METRICS, Run, read_runs
+from meshwright.tools.report.runs import MAX_METRICS, ReportedRun, read_runs
 
 
 def write_report(folders: Sequence[Path], out: Path) -> None:
@@ -24,7 +24,7 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         raise InputError(f"Cannot write {out}: {error.strerror}; name another file with --out.") from None
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[ReportedRun]) -> str:
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     settings = {key: [run.settings.get(key, "(not set)") for run in runs] for key in keys}
     source = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
@@ -43,7 +43,7 @@ def render(runs: Sequence[Run]) -> str:
     )
 
 
-def _summary(run: Run) -> dict[str, str]:
+def _summary(run: ReportedRun) -> dict[str, str]:
     def figure(key: str, form: str, pick: Callable[[np.ndarray], Any] = lambda values: values[-1]) -> str:
         return format(pick(run.series[key].values), form) if key in run.series else "–"
 

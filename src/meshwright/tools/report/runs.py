@@ -34,19 +34,19 @@ class Mark(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportedRun:
     name: str
     series: dict[str, Series]
     """The finite values of each metric."""
     left_out: int
-    """Metrics beyond the most that are read."""
+    """How many metrics were not read, because of `MAX_METRICS`."""
     marks: list[Mark]
     layout: str
     settings: dict[str, str]
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Each is named by as much of its path as tells it from the others."""
+def read_runs(folders: Sequence[Path]) -> list[ReportedRun]:
+    """Read the runs, and name each by as much of its path as tells it from the others."""
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
     if len(paths) > MAX_RUNS:
         raise InputError(f"A report overlays at most {MAX_RUNS} runs, not {len(paths)}.")
@@ -62,7 +62,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     return runs
 
 
-def _read_run(folder: Path, name: str) -> Run:
+def _read_run(folder: Path, name: str) -> ReportedRun:
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
     left_out, marks, layout = set(), [], ""
     for record in history.read_history(folder):
@@ -86,21 +86,21 @@ def _read_run(folder: Path, name: str) -> Run:
                 marks.append(Mark("resume", event.step, "resumed"))
             layout = event.layout
     series = {key: Series(*np.frombuffer(pairs).reshape(-1, 2).T) for key, pairs in points.items()}
-    return Run(name, series, len(left_out), marks, layout, _settings(folder / "config.toml"))
+    return ReportedRun(name, series, len(left_out), marks, layout, _settings(folder / "config.toml"))
 
 
 def _settings(path: Path) -> dict[str, str]:
-    """As written, not validated: the run may come from another version."""
+    """The run's settings by dotted key. They are not validated, since another version may have run it."""
 
     def flat(table: dict[str, Any], prefix: str) -> dict[str, str]:
         found: dict[str, str] = {}
         for key, value in table.items():
             if isinstance(value, dict):
                 found |= flat(value, f"{prefix}{key}.")
+            elif isinstance(value, str):
+                found[prefix + key] = value
             else:
-                found[prefix + key] = (
-                    value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-                )
+                found[prefix + key] = json.dumps(value, default=str, ensure_ascii=False)
         return found
 
     try:
@@ -110,7 +110,7 @@ def _settings(path: Path) -> dict[str, str]:
 
 
 def thin(series: Series) -> Series:
-    """The ends, and the lowest and the highest point of each stretch, so that every spike stays."""
+    """Keep the ends, and the lowest and highest point of each stretch, so that every spike stays."""
     if len(series.steps) <= 2 * BUCKETS:
         return series
     kept = {0, len(series.steps) - 1}
@@ -120,6 +120,6 @@ def thin(series: Series) -> Series:
 
 
 def thin_marks(marks: Sequence[Mark]) -> list[Mark]:
-    """Of marks so close that they would cover each other, the first."""
+    """Keep only the first of marks that are so close that they would cover each other."""
     width = max(mark.step for mark in marks) // BUCKETS + 1 if len(marks) > BUCKETS else 1
     return list({mark.step // width: mark for mark in reversed(marks)}.values())[::-1]

@@ -1,4 +1,4 @@
-"""Checking the promise: a job in its layout against the same job in one process, in float32.
+"""Running a job in its layout and in one process, both in float32, to see whether they are the same run.
 
 float32 skips the kernels that an accelerator trains with, so the job's first step then runs once more as it
 is, with its own dtypes, compiling and float8, and is compared with the same reference.
@@ -46,7 +46,7 @@ SEEDS_TO_TRY = 3
 
 
 def verify(config: Config, nproc: int, steps: int = 3) -> Verdict:
-    """If a router's choice flips in the first step, its gradients prove nothing: try the next seed."""
+    """Judge the job. A routing choice that flips in the first step proves nothing, so try the next seed."""
     exact = prepare(config, nproc)
     for attempt in range(1, SEEDS_TO_TRY + 1):
         with tempfile.TemporaryDirectory(prefix="meshwright-verify-") as scratch:
@@ -76,27 +76,27 @@ def prepare(config: Config, nproc: int) -> Config:
 
 
 @dataclass(frozen=True)
-class Reference:
+class ReferenceRun:
     folder: Path
     trace: Trace
 
 
-def record_reference(config: Config, folder: Path, steps: int) -> Reference:
-    """The plainest way to run the job: one process, nothing recomputed, nothing compiled."""
+def record_reference(config: Config, folder: Path, steps: int) -> ReferenceRun:
+    """Run the job in the plainest way: in one process, with nothing recomputed or compiled."""
     alone = DistributedConfig(device=config.distributed.device, param_dtype="float32")
     plain = config.replace(train={"recompute": "none", "compile": False}).model_copy(
         update={"distributed": alone}
     )
-    return Reference(folder, trace_job(plain, folder, steps, is_reference=True))
+    return ReferenceRun(folder, trace_job(plain, folder, steps, is_reference=True))
 
 
-def compare(config: Config, nproc: int, reference: Reference) -> Verdict:
+def compare(config: Config, nproc: int, reference: ReferenceRun) -> Verdict:
     trace = _trace_on_ranks(config, nproc, reference.folder, len(reference.trace.losses))
     return judge(config.distributed.resolve(nproc).describe(), reference.trace, trace)
 
 
-def compare_kernels(given: Config, exact: Config, nproc: int, reference: Reference) -> list[KernelVerdict]:
-    """The first step with the arithmetic of the job as `given`, unless `exact` has that already."""
+def compare_kernels(given: Config, exact: Config, nproc: int, reference: ReferenceRun) -> list[KernelVerdict]:
+    """Judge the first step with the dtypes and kernels of the `given` job, if `exact` ran with others."""
     layout, kind = given.distributed, device_type("auto")
     device = torch.device(kind if layout.device in ("auto", kind) else "cpu")
     compared = Arithmetic(compiled=exact.train.compile is True)
@@ -192,17 +192,16 @@ def _differences(
         expected = reference.read(shard.name, shard.box).double()
         squares = ((shard.local.cpu().double() - expected).square().sum(), expected.square().sum())
         mine.append((shard.name, shard.owner, *(s.nan_to_num(math.inf, math.inf).item() for s in squares)))
-    # By name: the owners' error, the owners' size, and the error of the worst other copy.
-    totals = {name: [0.0, 0.0, 0.0] for name in (*order, *reference.tensors) if name in reference.tensors}
+    # Squared norms by name. Owners' parts add up to one whole tensor; of the other copies the worst counts.
+    names = [name for name in (*order, *reference.tensors) if name in reference.tensors]
+    errors, sizes, worst_copy = (dict.fromkeys(names, 0.0) for _ in range(3))
     for name, owner, error, size in (entry for rank in runtime.all_gather_objects(mine) for entry in rank):
-        total = totals[name]
-        total[:] = (
-            (total[0] + error, total[1] + size, total[2]) if owner else (*total[:2], max(total[2], error))
-        )
-    return {
-        name: Difference(math.sqrt(max(error, copy)), math.sqrt(size))
-        for name, (error, size, copy) in totals.items()
-    }
+        if owner:
+            errors[name] += error
+            sizes[name] += size
+        else:
+            worst_copy[name] = max(worst_copy[name], error)
+    return {n: Difference(math.sqrt(max(errors[n], worst_copy[n])), math.sqrt(sizes[n])) for n in errors}
 
 
 def _digests(engine: Engine, batch: Batch) -> set[tuple[int, str]]:

@@ -25,7 +25,7 @@ _AXES = ("tp", "pp", "cp", "ep", "dp_shard", "dp_replicate")
 
 
 def shrink(config: Config, nproc: int, steps: int, folder: Path, held: Collection[str] = ()) -> Config:
-    """Narrower, shallower and shorter, from random weights, on made-up rows that are written to `folder`.
+    """Make the job narrower, shallower and shorter, with random weights and made-up rows in `folder`.
 
     The job's own `code.data` stays, and with it the vocabulary. So do the `held` degrees (`distributed.tp`).
     """
@@ -75,7 +75,7 @@ def describe(small: Config, nproc: int) -> str:
 
 
 def _fitted(layout: DistributedConfig, nproc: int, held: Collection[str]) -> DistributedConfig:
-    """The job's layout if `nproc` ranks can run it. Else the one that keeps most of its axes in use."""
+    """The job's layout if `nproc` ranks can run it, or else the one that keeps most of its axes in use."""
     with contextlib.suppress(InputError):
         layout.resolve(nproc)
         return layout
@@ -106,7 +106,7 @@ def _fitted(layout: DistributedConfig, nproc: int, held: Collection[str]) -> Dis
 def _smaller(
     arch: Architecture, layout: DistributedConfig, layers: int, keys: dict[str, Any]
 ) -> dict[str, Any]:
-    """Sizes with the same remainders as before. With 0 `layers`, one more than the stages."""
+    """Smaller sizes with the same remainders. If `layers` is 0, there is one layer more than stages."""
     common = math.gcd(arch.heads // layout.tp, arch.kv_heads // math.gcd(arch.kv_heads, layout.tp))
     least = max(layout.stage_count + 1, arch.sparse_layers[0] + 1 if arch.sparse_layers else 0)
     layers = layers or min(arch.layers, least)
@@ -132,7 +132,7 @@ def _smaller(
 
 
 def _made_up_data(data: DataConfig, vocabulary: int, folder: Path) -> DataConfig:
-    """Documents of uneven length whose first tokens are not supervised."""
+    """Write documents of uneven length whose first tokens are not supervised."""
     draw, length, path = random.Random(0), min(data.seq_len, MAX_LENGTH), folder / "rows.jsonl"
     with path.open("w") as file:
         for _ in range(256):

@@ -1,8 +1,10 @@
-"""Judging two traces of a job against the promise, and the table that shows it."""
+"""Judging whether a job in its layout is the same run as in one process, and showing the result."""
 
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+
+from meshwright.tools.tables import format_table
 
 TOLERANCE = 1e-4
 _NOISE = 1e-7  # float32's resolution. Beside the whole gradient, a smaller one is rounding and nothing else.
@@ -25,13 +27,15 @@ class Difference:
     error: float
     """‖a − b‖"""
     size: float
-    """‖b‖, of the one process."""
+    """‖b‖, where b is the single process's value."""
 
     @property
     def relative(self) -> float:
         if not math.isfinite(self.error):
             return math.inf
-        return self.error / self.size if self.size else math.inf if self.error else 0.0
+        if not self.size:
+            return math.inf if self.error else 0.0
+        return self.error / self.size
 
 
 @dataclass
@@ -44,7 +48,7 @@ class Trace:
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)
     loads: list[list[list[int]]] = field(default_factory=list)
-    """[sparse layers][experts]"""
+    """How many tokens chose each expert, as [sparse layer][expert]."""
     has_experts: bool = False
     vectors: set[str] = field(default_factory=set)
     """The parameters with one dim, such as norms' weights and biases."""
@@ -66,14 +70,15 @@ class Check:
     limit: float
     detail: str = ""
     excused: bool = False
+    """True after a flipped routing choice, which explains a difference."""
 
     @property
     def passed(self) -> bool:
         return self.difference <= self.limit or self.excused
 
-    def __str__(self) -> str:
+    def cells(self) -> tuple[str, ...]:
         word = "ok" if self.difference <= self.limit else "flipped" if self.excused else "DIFFERS"
-        return f"{self.what:24}{self.difference:10.1e}  {self.limit:7.1e}  {word:8}{self.detail}"
+        return self.what, f"{self.difference:.1e}", f"{self.limit:.1e}", word, self.detail
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ class Arithmetic:
 
     @property
     def precision(self) -> str:
-        """The coarsest that it uses."""
+        """The coarsest precision among these settings."""
         return "float8" if self.float8 else self.dtype if self.dtype != "float32" else self.reduce_dtype
 
     def __str__(self) -> str:
@@ -152,11 +157,12 @@ class Verdict:
             )
         else:
             lines.append(f"Not the same run: {failed.what}, {failed.detail}.")
-        return "\n".join(line.rstrip() for line in lines)
+        return "\n".join(lines)
 
 
 def _table(title: str, checks: list[Check]) -> list[str]:
-    return [title, "", f"{'':24}{'difference':>10}  {'limit':>7}", *map(str, checks), ""]
+    rows = [("", "difference", "limit", "", ""), *(check.cells() for check in checks)]
+    return [title, "", format_table(rows, right=(1, 2)), ""]
 
 
 def _first_failed(checks: list[Check]) -> Check | None:
@@ -222,7 +228,7 @@ def _tensors(what: str, differences: dict[str, Difference], limit: float) -> Che
     if failed := [name for name, difference in differences.items() if difference.relative > limit]:
         detail = f"first in {failed[0]} ({len(failed)} of {len(differences)} tensors)"
     else:
-        detail = f"{len(differences)} tensors" + f", worst in {worst}" * (limit > 0)
+        detail = f"{len(differences)} tensors" + (f", worst in {worst}" if limit > 0 else "")
     return Check(what, differences[worst].relative, limit, detail)
 
 

@@ -1,19 +1,19 @@
-"""`init`, `prepare` and `train`."""
+"""The commands that write or run a job."""
 
+import shlex
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from meshwright.cli.options import JobFile, Nproc, Overrides
+from meshwright.cli.options import MAX_LOCAL_RANKS, JobFile, Nproc, Overrides, overridden
 
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put the job and its text.")],
 ) -> None:
     """Write DIR/job.toml, a small job that runs as it is, offline."""
-    import shlex
-
     from meshwright.tools.starter import write_starter
 
     job = write_starter(folder)
@@ -56,7 +56,7 @@ def train(
 
 
 def checked_for_ranks(config: Any, nproc: int) -> Any:
-    """Download, tokenize and refuse what cannot work once, before any rank starts."""
+    """Resolve the job before any rank starts, so that it is downloaded, tokenized or refused only once."""
     from meshwright.launch.ranks import start_forkserver
 
     if config.distributed.device in ("auto", "cpu"):
@@ -71,3 +71,52 @@ def _fit(config: Any) -> int:
 
     with Trainer(config) as trainer:
         return 75 if trainer.fit().status == "preempted" else 0
+
+
+def submit(
+    job: JobFile,
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the script, and do nothing else.")
+    ] = False,
+    max_restarts: Annotated[int, typer.Option(min=0, help="How often to restart failed ranks.")] = 0,
+) -> None:
+    """Queue a job on Slurm as its [slurm] section says. It saves before each time limit and is requeued."""
+    from meshwright.config import load_config
+    from meshwright.launch import slurm
+
+    submission = slurm.plan_submission(load_config(job, overrides or ()), max_restarts)
+    if dry_run:
+        print(submission.script, end="")
+        return
+    job_id = slurm.submit(submission)
+    print(f"Submitted job {job_id}. Its output goes to {submission.frozen_path.parent}/{job_id}.log")
+
+
+def verify(
+    job: JobFile,
+    overrides: Overrides = None,
+    nproc: Annotated[
+        int, typer.Option(min=1, max=MAX_LOCAL_RANKS, help="The layout's ranks, all on this machine.")
+    ] = 2,
+    steps: Annotated[int, typer.Option(min=1, help="Steps over which loss and norm are compared.")] = 3,
+    shrink: Annotated[
+        bool, typer.Option("--shrink", help="First cut the model, the data and the layout to size.")
+    ] = False,
+) -> None:
+    """Check the job's layout against one process, and its kernels against float32. Exits 1 on a fault."""
+    from meshwright.config import load_config
+
+    config = load_config(job, overrides or ())
+    with tempfile.TemporaryDirectory(prefix="meshwright-shrink-") as folder:
+        if shrink:
+            from meshwright.tools.verify import shrink as shrinking
+
+            config = shrinking.shrink(config, nproc, steps, Path(folder), overridden(overrides))
+            print(shrinking.describe(config, nproc))
+        config.distributed.resolve(nproc)
+        from meshwright.tools.verify import run as verifying
+
+        verdict = verifying.verify(config, nproc, steps)
+    print(verdict)
+    raise typer.Exit(0 if verdict.passed else 1)

@@ -1,48 +1,18 @@
-"""`verify`, `eval` and `generate`."""
+"""The commands that read a run's folder."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from meshwright.cli.options import MAX_LOCAL_RANKS, JobFile, Nproc, Overrides, RunDir, overridden
-
-
-def verify(
-    job: JobFile,
-    overrides: Overrides = None,
-    nproc: Annotated[
-        int, typer.Option(min=1, max=MAX_LOCAL_RANKS, help="The layout's ranks, all on this machine.")
-    ] = 2,
-    steps: Annotated[int, typer.Option(min=1, help="Steps over which loss and norm are compared.")] = 3,
-    shrink: Annotated[
-        bool, typer.Option("--shrink", help="First cut the model, the data and the layout to size.")
-    ] = False,
-) -> None:
-    """Check the job's layout against one process, and its kernels against float32. Exits 1 on a fault."""
-    from meshwright.config import load_config
-
-    config = load_config(job, overrides or ())
-    with tempfile.TemporaryDirectory(prefix="meshwright-shrink-") as folder:
-        if shrink:
-            from meshwright.tools.verify import shrink as shrinking
-
-            config = shrinking.shrink(config, nproc, steps, Path(folder), overridden(overrides))
-            print(shrinking.describe(config, nproc))
-        config.distributed.resolve(nproc)
-        from meshwright.tools.verify import run as verifying
-
-        verdict = verifying.verify(config, nproc, steps)
-    print(verdict)
-    raise typer.Exit(0 if verdict.passed else 1)
+from meshwright.cli.options import Nproc, Overrides, RunDir
 
 
 def evaluate(run_dir: RunDir, overrides: Overrides = None, nproc: Nproc = None) -> None:
     """Print the held-out loss and metrics of a run's newest checkpoint as JSON, in any layout."""
     from meshwright.checkpoint.store import find_checkpoint
-    from meshwright.cli.train import checked_for_ranks
+    from meshwright.cli.jobs import checked_for_ranks
     from meshwright.config import DistributedConfig
     from meshwright.config.load import override
     from meshwright.job.resolve import stored_config
@@ -89,3 +59,42 @@ def generate(
         run_dir, prompt, generating.Sampling(max_tokens, temperature, top_k, seed), chat, device
     )
     print(printable(text if chat else prompt + text))
+
+
+def export(
+    run_dir: RunDir,
+    out_dir: Annotated[Path, typer.Argument(help="A new folder, or an earlier export of this run.")],
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="float32, bfloat16 or float16. Default: the source's; float32 for adapters and new models."
+        ),
+    ] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Add LoRA adapters to the weights.")] = False,
+) -> None:
+    """Write a folder that Transformers loads, or PEFT if the run trained adapters."""
+    from meshwright.export.run import export_run
+
+    export_run(run_dir, out_dir, dtype=dtype, merge=merge)
+
+
+def report(
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Runs, finished or live.")],
+    out: Annotated[Path | None, typer.Option(help="Default: report.html in the first run's folder.")] = None,
+) -> None:
+    """Write one self-contained HTML page of charts. Several runs overlay."""
+    from meshwright.tools.report.page import write_report
+
+    out = out or run_dirs[0] / "report.html"
+    write_report(run_dirs, out)
+    print(f"Wrote {out}.")
+
+
+def checkpoints(
+    run_dir: RunDir,
+    verify: Annotated[bool, typer.Option("--verify", help="Read every file and check its checksum.")] = False,
+) -> None:
+    """List a run's checkpoints. Exits 1 if one is damaged."""
+    from meshwright.tools.listing import print_checkpoints
+
+    raise typer.Exit(0 if print_checkpoints(run_dir, verify) else 1)
