@@ -108,7 +108,7 @@ def saved_by_blocks(job, batch, counter):
     blocks[0].self_attn.register_forward_pre_hook(lambda *_: marks.append(counter.live))
     blocks[-1].self_attn.register_forward_pre_hook(lambda *_: marks.append(counter.live))
     ids = batch.data["input_ids"][:2].numpy()
-    stage(input_ids=ids, targets=ids)
+    stage(**job.model.provider.prepare_inputs({"input_ids": ids, "targets": ids}, job.runtime))
     # From one point of the first block to the same point of the last, so that FSDP's buffers cancel.
     return (marks[1] - marks[0]) * len(blocks) / (len(blocks) - 1)
 

@@ -1,16 +1,14 @@
 import threading
 
-import numpy as np
 import pytest
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from meshwright import LanguageTask, Trainer
-from meshwright.errors import InputError
 from meshwright.job.build import build_model
 from meshwright.job.fill import fill_model
 from meshwright.job.resolve import resolve
-from meshwright.models.decoder.stream import Stream
+from meshwright.models.language.stream import Stream
 from meshwright.runtime.session import start_runtime
 from tests.reference import plain_training, row_loss, saved_model
 from tests.support import DENSE, SPARSE, curve, stored_tensors, tiny_job, train, uneven_rows, write_rows
@@ -96,34 +94,12 @@ def pair(tmp_path):
         yield model.stages[0], reference
 
 
-def test_packed_documents_do_not_attend_to_each_other(pair):
-    decoder, reference = pair
-    ids = torch.arange(12)[None]
-    positions, mask = torch.tensor([[*range(4), *range(6), 0, 0]]), torch.tensor([[1] * 10 + [0] * 2])
-    logits = decoder(input_ids=ids, position_ids=positions, attention_mask=mask)["logits"]
-    apart = torch.cat([reference(ids[:, :4]).logits, reference(ids[:, 4:10]).logits], 1)
-    torch.testing.assert_close(logits[:, :10], apart, rtol=1e-4, atol=1e-5)
-
-
-def test_log_probabilities_are_those_of_the_targets(pair):
-    decoder, reference = pair
-    ids, targets = torch.tensor([[5, 6, 7]]), torch.tensor([[9, -100, 200]])
-    found = decoder(input_ids=ids, targets=targets, output="logprobs")["logprobs"]
-    expected = reference(ids).logits.log_softmax(-1)[0]
-    assert found[0].tolist() == pytest.approx([expected[0, 9].item(), 0, expected[2, 200].item()], rel=1e-5)
-
-
 @torch.no_grad()
 def test_the_key_value_cache_gives_the_logits_of_a_whole_pass(pair):
     decoder, reference = pair
     ids, cache = torch.arange(20, 40), []
     found = [decoder.next_logits(part, cache) for part in (ids[:3], *ids[3:].split(1))]
     torch.testing.assert_close(torch.stack(found), reference(ids[None]).logits[0, 2:], rtol=1e-4, atol=1e-5)
-
-
-def test_an_id_outside_the_vocabulary_is_named(pair):
-    with pytest.raises(InputError, match="targets holds 257"):
-        pair[0](input_ids=np.array([[1]]), targets=np.array([[257]]))
 
 
 class Masking(LanguageTask):

@@ -5,7 +5,7 @@ import transformers
 from meshwright.errors import InputError
 from meshwright.models.spec.architecture import FAMILIES, Unsupported, known_keys, read_architecture
 from meshwright.models.spec.spellings import merge_config
-from meshwright.models.transformers.provider import transformers_config
+from meshwright.models.transformers.config import transformers_config
 from meshwright.train.trainer import Trainer
 from tests.weights import tiny
 

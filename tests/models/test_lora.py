@@ -8,7 +8,7 @@ from meshwright.config.lora import LoraConfig
 from meshwright.errors import InputError
 from meshwright.export.run import export_run
 from meshwright.kernels.choose import Kernels
-from meshwright.models.decoder.layers import Setting
+from meshwright.models.decoder.layers import LayerContext
 from meshwright.models.lora import add_adapters, is_adapter
 from meshwright.parallel.tensor import TensorParallel
 from meshwright.runtime.mesh import Axis, Mesh
@@ -88,11 +88,11 @@ def test_bfloat16_does_not_round_away_a_small_adapter(kind):
     layer = Conv1D(64, 64) if kind == "Conv1D" else torch.nn.Linear(64, 64)
     add_adapters(torch.nn.Sequential(layer), LoraConfig())
     x, layer = torch.randn(4096, 64).bfloat16(), layer.bfloat16().requires_grad_(False)
-    setting = Setting(Kernels(), Mesh(), TensorParallel(Axis(), False))
-    forward = (lambda x: setting.product(x, layer, None)) if kind == "built in" else layer
+    context = LayerContext(Kernels(), Mesh(), TensorParallel(Axis(), False))
+    forward = (lambda x: context.product(x, layer, None)) if kind == "built in" else layer
     small = layer.lora_B.weight * 2e-4
     layer.lora_B.weight.zero_()
     before = forward(x).float()
     layer.lora_B.weight.copy_(small)
-    change, delta = forward(x).float() - before, layer.delta(x).float()
+    change, delta = forward(x).float() - before, layer.added_term(x).float()
     assert ((change * delta).sum() / delta.square().sum()).item() == pytest.approx(1, abs=0.1)

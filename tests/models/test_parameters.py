@@ -7,6 +7,7 @@ import torch
 
 from meshwright.job.build import whole_model
 from meshwright.models.decoder.provider import DecoderProvider
+from meshwright.models.language.provider import ModelOptions
 from meshwright.models.spec.architecture import FAMILIES
 from meshwright.models.spec.parameters import decoder_parameters, local_shape
 from meshwright.runtime.mesh import Axis, Mesh
@@ -24,7 +25,7 @@ from tests.weights import tiny
 def test_the_table_has_the_names_shapes_and_cuts_of_the_built_model(family, tp, ep, lora):
     keys = tiny.SIZES | tiny.FAMILIES[family] | {"model_type": family, "vocab_size": 257}
     config = tiny_job(arch=keys, **({"lora": lora} if lora else {}))
-    provider = DecoderProvider(keys, None, config)
+    provider = DecoderProvider(keys, None, ModelOptions())
     runtime = replace(alone_on_cpu(), mesh=Mesh(tp=Axis("tp", 0, tp), ep=Axis("ep", 0, ep)))
     model, table = whole_model(config, provider, runtime), decoder_parameters(provider.arch, config.lora)
     assert {name: weight.shape for name, weight in model.named_parameters()} == {

@@ -5,6 +5,7 @@ import transformers
 
 from meshwright import Data
 from meshwright.errors import InputError
+from meshwright.models.language.provider import ModelOptions
 from meshwright.models.transformers.provider import TransformersProvider
 from meshwright.runtime.shards import Shard
 from meshwright.train.trainer import Trainer
@@ -25,7 +26,7 @@ TRANSFORMERS = {"implementation": "transformers"}
 
 def provider_of(folder):
     source = open_source(str(folder))
-    return TransformersProvider(source.config, source, {})
+    return TransformersProvider(source.config, source, ModelOptions(), {})
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -57,7 +58,7 @@ def test_weights_saved_without_the_head_or_its_prefix_load(tmp_path):
 
 def test_new_weights_follow_the_models_own_scheme():
     config = {"model_type": "gpt2", **tiny.GPT2, "n_embd": 128, "initializer_range": 0.02}
-    provider = TransformersProvider(config, None, config)
+    provider = TransformersProvider(config, None, ModelOptions(), config)
     reference = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
     for name, theirs in reference.named_parameters():
         ours = Shard(name, tuple(theirs.shape), (0,) * theirs.ndim, torch.empty_like(theirs))
@@ -111,7 +112,7 @@ def test_greedy_text_is_that_of_transformers(tmp_path, name):
 )
 def test_an_unusable_config_is_refused_by_cause(config, message):
     with pytest.raises(InputError, match=message):
-        TransformersProvider(config, None, config)
+        TransformersProvider(config, None, ModelOptions(), config)
 
 
 def test_a_model_that_sees_later_tokens_is_refused(tmp_path):

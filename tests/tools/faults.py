@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 from meshwright.kernels.choose import choose_kernels
+from meshwright.models.choose import model_options
 from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.observe.callbacks import Callback
-from meshwright.parallel.splits import Split, splits_of
+from meshwright.parallel.splits import Cut, splits_of
 from meshwright.runtime.environment import get_rank
 from meshwright.tasks.language import LanguageTask
 from tests.support import DENSE
@@ -17,16 +17,14 @@ from tests.support import DENSE
 
 class Faulty(DecoderProvider):
     def __init__(self, config):
-        super().__init__(DENSE, None, config)
+        super().__init__(DENSE, None, model_options(config))
 
 
 class MissingReduction(Faulty):
     def parallelize(self, module, runtime):
         super().parallelize(module, runtime)
         # Taken for a split weight, its gradient is not summed over tp.
-        splits_of(module.model.layers["3"].input_layernorm)["weight"] = Split(
-            "tp", 0, 0, DENSE["hidden_size"]
-        )
+        splits_of(module.model.layers["3"].input_layernorm)["weight"] = Cut("tp", 0, 0, DENSE["hidden_size"])
 
 
 class InitByRank(Faulty):
@@ -43,9 +41,8 @@ class HalvedKeyGradient(Faulty):
         def attention(q, k, *rest):
             return kernels.attention(q, (k + k.detach()) / 2 if k.dtype == torch.bfloat16 else k, *rest)
 
-        faulty = replace(kernels, attention=attention)
-        with mock.patch("meshwright.models.decoder.provider.choose_kernels", return_value=faulty):
-            return super().build(stage, runtime)
+        faulty = self.with_options(kernels=replace(kernels, attention=attention))
+        return DecoderProvider.build(faulty, stage, runtime)
 
 
 class NeedsItsStart(LanguageTask, Callback):

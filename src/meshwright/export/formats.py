@@ -11,11 +11,10 @@ from meshwright.config import Config
 from meshwright.config.patterns import matches
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError, list_names
-from meshwright.models.decoder.model import Decoder
+from meshwright.models.language.provider import LanguageModelProvider
 from meshwright.models.lora import Adapted, is_adapter, is_transposed
-from meshwright.models.spec.parameters import EMBEDDING, HEAD
 from meshwright.models.spec.spellings import in_both_spellings
-from meshwright.models.transformers.provider import transformers_config, trusted
+from meshwright.models.transformers.config import transformers_config, trusted
 from meshwright.weights.load import tied_names
 from meshwright.weights.source import Source
 
@@ -64,16 +63,17 @@ def _token_ids(
 
 
 def adapter_format(
-    config: Config, source: Source | None, model: nn.Module
+    config: Config, provider: LanguageModelProvider | None, model: nn.Module
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """`adapter_config.json`, and for each key of PEFT's file the model's name for that tensor."""
     assert config.lora is not None
+    source = provider.source if provider else None
     if source:
         changed = [key for key, value in config.model.config.items() if source.config.get(key) != value]
         if lost := [key for key in changed if not any(word in key for word in _ONLY_FOR_TRAINING)]:
             raise needs_merge(f"the changes to model.config ({list_names(lost)})")
     targets = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
-    whole = _modules_to_save(model, config.lora.also_train)
+    whole = _modules_to_save(model, config.lora.also_train, provider.omitted_ties if provider else {})
     keys = {name: name for name, _ in model.named_parameters() if is_adapter(name)}
     keys |= {key: name for names in whole.values() for key, name in names.items()}
     settings = {
@@ -99,12 +99,12 @@ def needs_merge(what: str) -> InputError:
     return InputError(f"A PEFT adapter cannot hold {what}; export with --merge, or set export.merge=true.")
 
 
-def _modules_to_save(model: nn.Module, patterns: list[str]) -> dict[str, dict[str, str]]:
+def _modules_to_save(
+    model: nn.Module, patterns: list[str], omitted_ties: Mapping[str, str]
+) -> dict[str, dict[str, str]]:
     """For each module with a trained weight, PEFT's keys and their tensors' names. PEFT saves it whole."""
-    aliases = tied_names(model)
-    names = [name for name in model.state_dict() if not is_adapter(name)]
-    if isinstance(model, Decoder) and model.arch.tied:  # It has no output layer, and Transformers' has.
-        aliases, names = {HEAD: EMBEDDING}, [*names, HEAD]
+    aliases = {**tied_names(model), **omitted_ties}
+    names = [name for name in (*model.state_dict(), *omitted_ties) if not is_adapter(name)]
     trained = {aliases.get(name, name) for name in names if any(matches(name, p) for p in patterns)}
     owners = {name.rpartition(".")[0] for name in names if aliases.get(name, name) in trained}
     parents = {name for name, module in model.named_modules() if list(module.children())}

@@ -21,12 +21,7 @@ from meshwright.export.formats import adapter_format, model_files, needs_merge
 from meshwright.export.rounding import Rounding
 from meshwright.job.build import whole_model
 from meshwright.job.resolve import Resolved, reopen
-from meshwright.models.decoder.files import pretrained_tensors
-from meshwright.models.decoder.model import Decoder
-from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.models.lora import initialize_adapter, is_adapter, merge_adapters
-from meshwright.models.provider import ModelProvider
-from meshwright.models.transformers.provider import TransformersProvider
 from meshwright.observe.console import logging_to
 from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime, alone_on_cpu
@@ -36,35 +31,34 @@ from meshwright.weights.index import INDEX
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import saved_shapes
 from meshwright.weights.mappers import Tensors
-from meshwright.weights.source import Source
 
 logger = logging.getLogger(__name__)
 MAX_FILE_BYTES = 4 * 10**9
-_LanguageModel = DecoderProvider | TransformersProvider
 _NO_BIAS = (
     "Transformers' format has no place for the experts' balancing bias, and routes otherwise without it"
 )
 
 
-def check_export(config: Config, provider: ModelProvider) -> None:
+def check_export(job: Resolved) -> None:
     """Refuse, before training, a job whose `[export]` would fail after it."""
+    config, language = job.config, job.language
     if config.export.dir is None:
         return
     folder, run_dir = _absolute(config.export.dir), _absolute(config.run.dir)
     if run_dir.is_relative_to(folder):
         raise InputError(f"export.dir={config.export.dir!r} holds the run; use a folder inside or beside it.")
     check_destination(folder, _run_id(config))
-    model = _checked_model(config, provider, config.export.merge)
-    if config.model.balancing_bias_rate and _balancing_biases(model):
+    model = _checked_model(job, config.export.merge)
+    if config.model.balancing_bias_rate and _balancing_biases(job, model):
         raise InputError(f"export.dir cannot be used with model.balancing='bias': {_NO_BIAS}.")
     if config.export.merge:
         merge_adapters({name: LazyTensor.of(meta) for name, meta in model.state_dict().items()}, model)
     if config.lora and not config.export.merge:
-        adapter_format(config, _source(provider), model)
+        adapter_format(config, language, model)
         if branch := config.checkpoint.branch_from:
-            _check_base_is_source(_stored(find_checkpoint(branch, checksums=False)), provider, model)
-    elif isinstance(provider, _LanguageModel):
-        model_files(provider.config, provider.source, None, torch.float32)
+            _check_base_is_source(_stored(find_checkpoint(branch, checksums=False)), job, model)
+    elif language:
+        model_files(language.config, language.source, None, torch.float32)
 
 
 def export_run(
@@ -105,29 +99,29 @@ def export_run(
 
 
 def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: bool) -> Contents:
-    config, provider = job.config, job.provider
-    model = _checked_model(config, provider, merge)
+    config, provider, language = job.config, job.provider, job.language
+    model = _checked_model(job, merge)
     then, now = checkpoint.trainer and checkpoint.trainer.base, provider.identity().get("model.source")
     if then != now and not checkpoint.has_frozen:
         raise InputError(f"{checkpoint.folder} was trained on top of {then}, but model.source is now {now}.")
     shapes = saved_shapes(model)
     optional = [] if checkpoint.has_frozen else _frozen(model)
     tensors = check_fit(str(checkpoint.folder), _stored(checkpoint), shapes, optional)
-    if moved := [name for name in _balancing_biases(model) if tensors.pop(name).whole().any()]:
+    if moved := [name for name in _balancing_biases(job, model) if tensors.pop(name).whole().any()]:
         raise InputError(f"{_NO_BIAS} ({list_names(moved, 1)}); only model.balancing='bias' has one.")
     save_tokenizer = job.tokenizer.save if job.tokenizer else lambda folder: None
 
     if config.lora and not merge:
-        settings, names = adapter_format(config, _source(provider), model)
-        _check_base_is_source(tensors, provider, model)
+        settings, names = adapter_format(config, language, model)
+        _check_base_is_source(tensors, job, model)
         if not tensors.keys() >= set(names.values()):
-            tensors = _frozen_tensors(job, shapes, tensors, _base(provider)) | tensors
+            tensors = _frozen_tensors(job, shapes, tensors, _base(job)) | tensors
         adapter = {key: rounding.cast(name, tensors[name], None) for key, name in names.items()}
         return Contents(
             {"adapter_model.safetensors": adapter}, {"adapter_config.json": settings}, save_tokenizer
         )
 
-    base = _base(provider) if then == now else {}
+    base = _base(job) if then == now else {}
     unchanged = _frozen_tensors(job, {name: shapes[name] for name in optional}, tensors, base)
     tensors = unchanged | tensors
     if config.lora:
@@ -140,24 +134,25 @@ def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: 
         tensors = mapper.inverse()(tensors)
     files, index = split_into_files(tensors, MAX_FILE_BYTES)
     documents: dict[str, Any] = {INDEX: index}
-    if isinstance(provider, _LanguageModel):
-        documents |= model_files(provider.config, provider.source, job.tokenizer, sizes.most_common(1)[0][0])
+    if language:
+        documents |= model_files(language.config, language.source, job.tokenizer, sizes.most_common(1)[0][0])
     # A user's own module may have drawn other frozen weights on each rank; the main rank's were trained on.
-    return Contents(files, documents, save_tokenizer, isinstance(provider, _LanguageModel) or not unchanged)
+    return Contents(files, documents, save_tokenizer, language is not None or not unchanged)
 
 
-def _checked_model(config: Config, provider: ModelProvider, merge: bool) -> nn.Module:
+def _checked_model(job: Resolved, merge: bool) -> nn.Module:
+    config = job.config
     if merge and config.lora is None:
         raise InputError("There is nothing to merge: the job has no [lora] section.")
-    if config.lora and not merge and isinstance(provider, _LanguageModel) and provider.source is None:
+    if config.lora and not merge and job.language and job.language.source is None:
         raise needs_merge("a base model that was drawn from the seed")
-    return whole_model(config, provider, alone_on_cpu())
+    return whole_model(config, job.provider, alone_on_cpu())
 
 
-def _check_base_is_source(stored: Tensors, provider: ModelProvider, model: nn.Module) -> None:
+def _check_base_is_source(stored: Tensors, job: Resolved, model: nn.Module) -> None:
     """Refuse an adapter whose frozen weights are not the source's, as after a branch from another run."""
     if frozen := [name for name in _frozen(model) if name in stored and not is_adapter(name)]:
-        base = _base(provider)
+        base = _base(job)
         for name in filter(base.__contains__, frozen):
             if not torch.equal(stored[name].whole(), base[name].to(stored[name].dtype).whole()):
                 raise needs_merge(f"frozen weights that differ from the source's, such as {name}")
@@ -190,23 +185,16 @@ def _stored(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     }
 
 
-def _base(provider: ModelProvider) -> Tensors:
-    if isinstance(provider, DecoderProvider) and provider.source:
-        return pretrained_tensors(provider.source, provider.arch)
-    return provider.pretrained_tensors() if isinstance(provider, TransformersProvider) else {}
-
-
-def _source(provider: ModelProvider) -> Source | None:
-    return provider.source if isinstance(provider, _LanguageModel) else None
+def _base(job: Resolved) -> Tensors:
+    return job.language.pretrained_tensors() if job.language else {}
 
 
 def _frozen(model: nn.Module) -> list[str]:
     return [name for name, weight in model.named_parameters() if not weight.requires_grad]
 
 
-def _balancing_biases(model: nn.Module) -> list[str]:
-    buffers = dict(model.named_buffers()) if isinstance(model, Decoder) else {}
-    return [name for name in buffers if name.endswith(".balancing_bias")]
+def _balancing_biases(job: Resolved, model: nn.Module) -> list[str]:
+    return [name for name, _ in model.named_buffers() if job.language and name.endswith(".balancing_bias")]
 
 
 def _run_id(config: Config) -> str:

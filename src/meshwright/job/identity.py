@@ -11,7 +11,6 @@ import torch
 from meshwright.checkpoint.store import Checkpoint
 from meshwright.config import Config
 from meshwright.job.resolve import Resolved, recorded_implementation
-from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.runtime.device import compute_dtype
 
 Identity = dict[str, Any]
@@ -54,9 +53,8 @@ def identity(resolved: Resolved, dtype: torch.dtype, reference_origin: str | Non
     values["train.steps"] = resolved.total_steps
     values["schedule.warmup_steps"] = resolved.config.schedule.warmup(resolved.total_steps)
     values[_DTYPE] = _name(dtype)
-    if resolved.code.model is None:
-        is_builtin = isinstance(resolved.provider, DecoderProvider)
-        values[_IMPLEMENTATION] = "builtin" if is_builtin else "transformers"
+    if resolved.code.model is None and resolved.language:
+        values[_IMPLEMENTATION] = resolved.language.implementation
     values["checkpoint.branch_from, the reference model"] = reference_origin
     return _canonical(values | resolved.datasets.identity | resolved.provider.identity())
 

@@ -5,11 +5,9 @@ None of this needs ranks, so a launcher does it first and refuses a bad job befo
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.manifest import Damaged, read_manifest
@@ -25,11 +23,9 @@ from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.data.tokenizers.load import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.job.code import Code, load_code
-from meshwright.models.decoder.provider import DecoderProvider
-from meshwright.models.plain import ModuleProvider
+from meshwright.models.choose import language_provider, model_keys, own_provider
+from meshwright.models.language.provider import LanguageModelProvider, as_language_model
 from meshwright.models.provider import ModelProvider
-from meshwright.models.spec.architecture import Unsupported, check_keys, known_keys
-from meshwright.models.spec.spellings import merge_config
 from meshwright.tasks.language import LanguageTask, LogitsTask
 from meshwright.tasks.task import Task
 from meshwright.weights.source import Source, open_source
@@ -48,6 +44,15 @@ class Resolved:
     total_steps: int = 0
     total_samples: int = 0
 
+    @property
+    def language(self) -> LanguageModelProvider | None:
+        """The provider again, unless the model is the user's own."""
+        return as_language_model(self.provider)
+
+    def with_model_options(self, **changes: Any) -> "Resolved":
+        """Change a language model's `ModelOptions`. A user's own model has none, and stays as it is."""
+        return replace(self, provider=self.language.with_options(**changes)) if self.language else self
+
 
 def resolve(
     config: Config, world_size: int, code: Code | None = None, progress: bool = False, fetch: bool = True
@@ -61,9 +66,12 @@ def resolve(
     if code.model is None:
         config = _pin_implementation(config, source)
     # A first look with a stand-in vocabulary refuses a bad model or layout before a corpus is tokenized.
-    provider = _provider(config, code, source, None, vocab_size=2**20, announce=False)
+    provider = _provider(config, code, source, vocab_size=2**20)
     provider.check(layout)
-    if config.data.pack and code.data is None and not getattr(provider, "keeps_documents_apart", True):
+    language = as_language_model(provider)
+    if config.train.float8 and not (language and language.supports_float8):
+        raise InputError(f"train.float8 needs the built-in decoder, not {provider.describe()}.")
+    if config.data.pack and code.data is None and language and not language.keeps_documents_apart:
         logger.warning(
             "%s lets packed documents attend to each other, so packing is off.", provider.describe()
         )
@@ -80,21 +88,16 @@ def resolve(
             if not (size := max(tokenizer.vocab_size if tokenizer else 0, needed)):
                 raise InputError("model.config.vocab_size is required with your own data and no tokenizer.")
             config = config.replace(model={"config": {**config.model.config, "vocab_size": size}})
-        provider = _provider(config, code, source, tokenizer)
+        provider = language_provider(config, source)
         provider.check(layout)
         _check_fit(config, provider, needed)
-    is_dense = isinstance(provider, DecoderProvider) and not provider.arch.experts
-    if is_dense and config.model.balancing == "bias":
-        raise InputError("model.balancing='bias' needs a model with experts; leave it out.")
-    if config.train.float8 and not isinstance(provider, DecoderProvider):
-        raise InputError(f"train.float8 needs the built-in decoder, not {provider.describe()}.")
     if source is not None and fetch:
         source.fetch()
     return Resolved(config, provider, tokenizer, code, datasets, *_length(config, datasets))
 
 
 def default_task(resolved: Resolved) -> Task:
-    if resolved.code.model is None or isinstance(resolved.provider, DecoderProvider):
+    if resolved.language:
         return LanguageTask()
     if resolved.datasets.corpus is not None and resolved.config.data.pack:
         logger.warning(
@@ -117,7 +120,7 @@ def recorded_implementation(recorded: dict[str, Any], state: TrainerState | None
 def reopen(path: str | Path, checkpoint: Checkpoint | None = None, **changes: dict[str, Any]) -> Resolved:
     """The model and tokenizer of a stored run, without its data. `path` is its folder or a checkpoint.
 
-    The `changes` to its config are made before the provider is, which keeps the config that it gets.
+    The `changes` are made to its config, by section.
     """
     checkpoint = checkpoint or find_checkpoint(path)
     config = stored_config(checkpoint).replace(**changes)
@@ -126,7 +129,7 @@ def reopen(path: str | Path, checkpoint: Checkpoint | None = None, **changes: di
         raise InputError(f"The model of {path} was given to the Trainer in Python; name it as code.model.")
     config, source = pin_source(config)
     tokenizer = _tokenizer(config, source)
-    return Resolved(config, _provider(config, code, source, tokenizer), tokenizer, code, from_user(None))
+    return Resolved(config, _provider(config, code, source), tokenizer, code, from_user(None))
 
 
 def stored_config(checkpoint: Checkpoint) -> Config:
@@ -206,16 +209,12 @@ def _pin_implementation(config: Config, source: Source | None) -> Config:
             continue
         recorded = manifest.run.identity
         # `plan` and `verify` may try another model on a job whose folder holds a run.
-        same_family = recorded.get("model.config.model_type") == _model_keys(config, source).get("model_type")
+        same_family = recorded.get("model.config.model_type") == model_keys(config, source).get("model_type")
         state = trainer_state(manifest.state, folder) if same_family else None
         if recorded_implementation(recorded, state) == "transformers":
             return config.replace(model={"implementation": "transformers"})
         break
     return config
-
-
-def _model_keys(config: Config, source: Source | None) -> dict[str, Any]:
-    return merge_config(source.config if source else {"model_type": "llama"}, config.model.config)
 
 
 def _tokenizer(config: Config, source: Source | None) -> Tokenizer | None:
@@ -229,52 +228,18 @@ def _tokenizer(config: Config, source: Source | None) -> Tokenizer | None:
 
 
 def _provider(
-    config: Config,
-    code: Code,
-    source: Source | None,
-    tokenizer: Tokenizer | None,
-    vocab_size: int | None = None,
-    announce: bool = True,
+    config: Config, code: Code, source: Source | None, vocab_size: int | None = None
 ) -> ModelProvider:
-    if isinstance(code.model, nn.Module):
-        return ModuleProvider(code.model)
-    if isinstance(code.model, ModelProvider):
-        return code.model
-    if code.model is not None:
-        raise InputError(f"model must be an nn.Module or a ModelProvider, not a {type(code.model).__name__}.")
-    changes, wanted = config.model.config, config.model.implementation
-    if source is None and not changes:
-        raise InputError("The job has no model: give model.source, or an architecture in [model.config].")
-    keys = _model_keys(config, source)
-    if source is None and vocab_size:
-        keys.setdefault("vocab_size", vocab_size)
-    if wanted != "transformers":
-        try:
-            provider = DecoderProvider(keys, source, config)
-        except Unsupported as reason:
-            if wanted == "builtin":
-                raise InputError(f"model.implementation='builtin' cannot run this model: {reason}.") from None
-            if announce:
-                logger.info("Using Transformers, since in the built-in decoder %s.", reason)
-        else:
-            check_keys(changes, known_keys(provider.arch.model_type), provider.arch.model_type)
-            return provider
-    if config.model.balancing == "bias":
-        raise InputError(
-            "model.balancing='bias' needs the built-in decoder; this model runs in Transformers."
-        )
-    from meshwright.models.transformers.provider import TransformersProvider
-
-    return TransformersProvider(keys, source, changes)
+    return language_provider(config, source, vocab_size) if code.model is None else own_provider(code.model)
 
 
-def _check_fit(config: Config, provider: Any, needed: int) -> None:
+def _check_fit(config: Config, provider: LanguageModelProvider, needed: int) -> None:
     if needed > provider.vocab_size:
         raise InputError(
             f"The data holds the token id {needed - 1}, but the model's vocab_size is {provider.vocab_size}; "
             "use the model's own tokenizer, or a larger vocab_size."
         )
-    if (most := getattr(provider, "max_positions", None)) and config.data.seq_len > most:
+    if (most := provider.max_positions) and config.data.seq_len > most:
         raise InputError(f"data.seq_len={config.data.seq_len} is more than the model's {most} positions.")
 
 

@@ -58,7 +58,7 @@ def _for_device(device: torch.device, dtype: torch.dtype) -> Kernels:
             kernels,
             matmul=products.onednn_matmul,
             add_product=partial(products.add_product, matmul=products.onednn_matmul),
-            linear=products.onednn_linear,
+            linear=products.onednn_linear if dtype == torch.float32 else F.linear,
             grouped=looped(onednn=True),
         )
     major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0

@@ -9,8 +9,8 @@ from torch import nn
 from meshwright.config.lora import LoraConfig
 from meshwright.config.patterns import check_matched, matches
 from meshwright.errors import InputError, list_names
-from meshwright.kernels.products import linear_plus
 from meshwright.models.init import init_normal
+from meshwright.parallel.tensor import add_bias, layer_product
 from meshwright.runtime.shards import Box, Shard
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import tied_names
@@ -20,26 +20,25 @@ DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
 
 class Adapted(nn.Module):
-    """Mixed into the class of a targeted layer."""
+    """It is mixed into the class of a targeted layer. `layer_product` explains the last three members."""
 
     lora_A: nn.Linear
     lora_B: nn.Linear
     lora_scale: float
     weight: torch.Tensor
-    bias: torch.Tensor | None
     lora_transposed: bool
     lora_is_plain: bool
     """Whether the layer's own `forward` is known to be only a product and a bias."""
 
-    def delta(self, x: torch.Tensor) -> torch.Tensor:
-        return self.lora_B(self.lora_A(x) * self.lora_scale)
-
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not self.lora_is_plain or x.dtype == torch.float32:
-            return super().forward(x) + self.delta(x)
-        weight, bias = self.weight.T if self.lora_transposed else self.weight, self.bias
-        out = linear_plus(x, weight, self.delta(x))
-        return out if bias is None else out + bias
+        if not self.lora_is_plain:
+            return super().forward(x) + self.added_term(x)
+        return add_bias(layer_product(self, x, self.weight.T if self.lora_transposed else self.weight), self)
+
+    input_side, output_side = ("lora_A.weight",), ("lora_B.weight",)
+
+    def added_term(self, x: torch.Tensor) -> torch.Tensor:
+        return self.lora_B(self.lora_A(x) * self.lora_scale)
 
 
 def add_adapters(module: nn.Module, config: LoraConfig) -> list[str]:

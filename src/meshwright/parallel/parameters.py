@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from meshwright.errors import InputError
 from meshwright.parallel.fsdp import units
-from meshwright.parallel.splits import Split, holds_experts, splits_of
+from meshwright.parallel.splits import Cut, holds_experts, splits_of
 from meshwright.runtime.private import foreach_add_, foreach_copy_, local_tensor
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Copies, Shard
@@ -202,7 +202,7 @@ def _named_tensors(stage: nn.Module) -> Iterator[tuple[list[str], nn.Module, Ten
         yield its_names, stage.get_submodule(its_names[0].rpartition(".")[0]), tensor
 
 
-def _locate(tensor: Tensor, split: Split | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _locate(tensor: Tensor, split: Cut | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The whole shape, and where the local part starts: first the tp or ep cut, then FSDP's within it."""
     shape, start = list(tensor.shape), [0] * tensor.ndim
     if isinstance(tensor, DTensor):

@@ -1,6 +1,8 @@
 """Tensor parallel: a column-split layer feeds a row-split one, and one sum follows (arXiv:1909.08053)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,17 +41,31 @@ class TensorParallel:
         return x if self.axis.size == 1 else x.chunk(self.axis.size)[self.axis.rank]
 
 
+def layer_product(
+    layer: nn.Module, x: Tensor, weight: Tensor, linear: Callable[[Tensor, Tensor], Tensor] = F.linear
+) -> Tensor:
+    """A linear layer's output without its bias.
+
+    A layer can add a term of its own, as an adapter does, by defining `added_term(x)`. Its `output_side` and
+    `input_side` then name the term's weights that are cut along with its outputs and with its inputs.
+    """
+    added_term = getattr(layer, "added_term", None)
+    if added_term is None:
+        return linear(x, weight)
+    return linear_plus(x, weight, added_term(x)) if linear is F.linear else linear(x, weight) + added_term(x)
+
+
 def split_columns(layer: nn.Linear, axis: Axis, multiple: int = 1) -> None:
     """Each rank computes its share of the output features, in units of `multiple` (a head's size)."""
-    for name in ("weight", "bias", "lora_B.weight"):
+    for name in ("weight", "bias", *getattr(layer, "output_side", ())):
         if name in dict(layer.named_parameters()):
             split_parameter(layer, name, 0, axis, multiple)
 
 
 def split_row_weights(layer: nn.Linear, axis: Axis, multiple: int = 1) -> None:
-    for name in ("weight", "lora_A.weight"):
-        if name in dict(layer.named_parameters()):
-            split_parameter(layer, name, 1, axis, multiple)
+    """Like `split_rows`, for a caller that sums the ranks' results itself."""
+    for name in ("weight", *getattr(layer, "input_side", ())):
+        split_parameter(layer, name, 1, axis, multiple)
 
 
 def split_rows(layer: nn.Linear, axis: Axis, multiple: int = 1) -> None:
@@ -57,12 +73,13 @@ def split_rows(layer: nn.Linear, axis: Axis, multiple: int = 1) -> None:
     split_row_weights(layer, axis, multiple)
 
     def forward(x: Tensor) -> Tensor:
-        delta = getattr(layer, "delta", None)
-        partial = F.linear(x, layer.weight) if delta is None else linear_plus(x, layer.weight, delta(x))
-        total = sum_over(partial, axis)
-        return total if layer.bias is None else total + layer.bias
+        return add_bias(sum_over(layer_product(layer, x, layer.weight), axis), layer)
 
     layer.forward = forward  # type: ignore[method-assign, assignment]
+
+
+def add_bias(out: Tensor, layer: Any) -> Tensor:
+    return out if layer.bias is None else out + layer.bias
 
 
 def embed_share(ids: Tensor, weight: Tensor, first: int, pad_id: int | None) -> Tensor:

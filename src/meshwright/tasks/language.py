@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from meshwright.data.read.rows import IGNORE
 from meshwright.errors import InputError
-from meshwright.models.padding import require_padding_last
+from meshwright.models.language.padding import require_padding_last
 from meshwright.runtime.transfer import upload
 from meshwright.tasks.task import Context, Loss, Task
 

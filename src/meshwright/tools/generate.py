@@ -44,7 +44,7 @@ def generate(
         ids = tokenizer.encode_prompt(prompt, chat) or list(tokenizer.stop_ids[:1])
         if not ids:
             raise InputError("The prompt is empty, and the tokenizer has no token to start from.")
-        if most := getattr(resolved.provider, "max_positions", None):
+        if most := resolved.language and resolved.language.max_positions:
             if len(ids) >= most:
                 raise InputError(
                     f"The prompt's {len(ids)} tokens leave none of the model's {most} positions."

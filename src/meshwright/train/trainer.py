@@ -95,7 +95,7 @@ class Trainer:
             stack.enter_context(logging_to(Path(config.run.dir), runtime.rank))
             guard.phase(0, "setup")
             with runtime.raise_on_all_ranks():
-                check_export(config, self._resolved.provider)
+                check_export(self._resolved)
                 chosen = self._choose_trackers()
             engine = Engine(self._resolved, runtime)
             log_opening(engine)

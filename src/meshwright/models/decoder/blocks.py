@@ -5,37 +5,45 @@ A block's `traced_parts` are compiled and recomputed one by one, where its `forw
 
 from torch import Tensor, nn
 
-from meshwright.models.decoder.experts import Routed, Routing, SparseFeedForward
-from meshwright.models.decoder.layers import Attention, FeedForward, KeyValues, RMSNorm, Setting, add_bias
-from meshwright.models.decoder.stream import Positions
+from meshwright.models.decoder.experts import Routed, SparseFeedForward
+from meshwright.models.decoder.layers import (
+    Attention,
+    FeedForward,
+    KeyValues,
+    LayerContext,
+    Positions,
+    RMSNorm,
+)
+from meshwright.models.language.balancing import Routing
 from meshwright.models.spec.architecture import Architecture
 from meshwright.parallel.blocks import Part
 from meshwright.parallel.collectives import Pending
 from meshwright.parallel.expert import Exchange, Order
 from meshwright.parallel.late_gradient import LateGradient
+from meshwright.parallel.tensor import add_bias
 
 
 class Block(nn.Module):
-    def __init__(self, arch: Architecture, layer: int, setting: Setting) -> None:
+    def __init__(self, arch: Architecture, layer: int, context: LayerContext) -> None:
         super().__init__()
-        self.setting = setting
-        self.input_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps, setting.kernels)
-        self.self_attn = Attention(arch, layer, setting)
-        self.post_attention_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps, setting.kernels)
+        self.context = context
+        self.input_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps, context.kernels)
+        self.self_attn = Attention(arch, layer, context)
+        self.post_attention_layernorm = RMSNorm(arch.hidden_size, arch.norm_eps, context.kernels)
 
     @property
     def _attends_apart(self) -> bool:
         """In one graph, Inductor fuses the two norms' backward, and so undoes the overlaps of tp and cp."""
-        return self.setting.mesh.sequence.size > 1
+        return self.context.mesh.sequence.size > 1
 
     def attend(self, x: Tensor, at: Positions, cache: KeyValues | None) -> Tensor:
         return self.self_attn(self.input_layernorm(x), at, cache)
 
 
 class DenseBlock(Block):
-    def __init__(self, arch: Architecture, layer: int, setting: Setting) -> None:
-        super().__init__(arch, layer, setting)
-        self.mlp = FeedForward(arch, setting)
+    def __init__(self, arch: Architecture, layer: int, context: LayerContext) -> None:
+        super().__init__(arch, layer, context)
+        self.mlp = FeedForward(arch, context)
 
     def traced_parts(self, recompute: str) -> list[Part]:
         # Only in one graph does full recomputation leave out the last product and its collective.
@@ -43,8 +51,8 @@ class DenseBlock(Block):
         return [(self, "attend"), (self, "feed")] if is_cut else [(self, "forward")]
 
     def forward(self, x: Tensor, at: Positions, cache: KeyValues | None = None) -> tuple[Tensor, None]:
-        leaving = self.setting.tp.leave(self.attend(x, at, cache))
-        late = self.setting.put_off(self.mlp.down_proj, at.tokens)
+        leaving = self.context.tp.leave(self.attend(x, at, cache))
+        late = self.context.defer_gradient(self.mlp.down_proj, at.tokens)
         return self.feed(x, leaving.wait(), at, late), None
 
     def feed(self, x: Tensor, attended: Tensor, at: Positions, late: LateGradient | None) -> Tensor:
@@ -53,13 +61,13 @@ class DenseBlock(Block):
 
 
 class SparseBlock(Block):
-    def __init__(self, arch: Architecture, layer: int, setting: Setting, biased: bool) -> None:
-        super().__init__(arch, layer, setting)
-        self.mlp = SparseFeedForward(arch, setting, biased)
+    def __init__(self, arch: Architecture, layer: int, context: LayerContext, biased: bool) -> None:
+        super().__init__(arch, layer, context)
+        self.mlp = SparseFeedForward(arch, context, biased)
 
     def traced_parts(self, recompute: str) -> list[Part]:
         """Between them tokens are exchanged and FSDP gathers the experts, neither of which can be traced."""
-        if self.setting.mesh.stage.size == 1:
+        if self.context.mesh.stage.size == 1:
             return [(self, "forward")]
         first = ["attend", "route"] if self._attends_apart else ["attend_and_route"]
         return [
@@ -71,7 +79,7 @@ class SparseBlock(Block):
 
     def forward(self, x: Tensor, at: Positions, cache: KeyValues | None = None) -> tuple[Tensor, Routing]:
         x, rows, routed = self.attend_and_route(x, at, cache)
-        ep = self.setting.mesh.ep
+        ep = self.context.mesh.ep
         exchange = Exchange.agree(routed.counts, ep) if ep.size > 1 else None
         rows = self.mlp.experts(rows, routed.counts, exchange)
         returning = Pending(rows) if exchange is None else exchange.send_back(rows)
@@ -81,7 +89,7 @@ class SparseBlock(Block):
     def attend_and_route(
         self, x: Tensor, at: Positions, cache: KeyValues | None
     ) -> tuple[Tensor, Tensor, Routed]:
-        return self.route(x, self.setting.tp.leave(self.attend(x, at, cache)).wait())
+        return self.route(x, self.context.tp.leave(self.attend(x, at, cache)).wait())
 
     def route(self, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor, Routed]:
         x = x + add_bias(attended, self.self_attn.o_proj)
@@ -91,7 +99,7 @@ class SparseBlock(Block):
         return x + self.mlp.combine(rows, weights, order)
 
 
-def make_block(arch: Architecture, layer: int, setting: Setting, biased: bool) -> Block:
+def make_block(arch: Architecture, layer: int, context: LayerContext, biased: bool) -> Block:
     if layer in arch.sparse_layers:
-        return SparseBlock(arch, layer, setting, biased)
-    return DenseBlock(arch, layer, setting)
+        return SparseBlock(arch, layer, context, biased)
+    return DenseBlock(arch, layer, context)

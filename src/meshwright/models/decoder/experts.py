@@ -1,4 +1,4 @@
-"""The sparse feed-forward layer, and the two ways of keeping its experts evenly loaded.
+"""The sparse feed-forward layer: the router and the experts.
 
 Experts are never split by tp: each tp rank routes its own share of the tokens.
 """
@@ -11,14 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright.kernels.choose import Kernels
-from meshwright.models.decoder.layers import Setting
-from meshwright.models.decoder.stream import Positions
+from meshwright.models.decoder.layers import LayerContext, Positions
+from meshwright.models.language.balancing import Routing
 from meshwright.models.spec.architecture import Architecture
-from meshwright.parallel.collectives import gather_over, sum_over
+from meshwright.parallel.collectives import gather_over
 from meshwright.parallel.expert import Exchange, Order, sort_by_expert
 from meshwright.parallel.late_gradient import LateGradient
 from meshwright.parallel.splits import split_parameter
-from meshwright.runtime.mesh import Axis
 
 
 class Routed(NamedTuple):
@@ -37,16 +36,8 @@ class Routed(NamedTuple):
     """How many rows each expert gets."""
 
 
-class Routing(NamedTuple):
-    """Sums over each row's tokens, [rows, experts]. They are returned and not recorded, so that recomputation
-    cannot count them twice."""
-
-    counts: Tensor
-    probabilities: Tensor
-
-
 class Router(nn.Module):
-    """It chooses first and weighs later, so that its backward can run beside the experts' exchange."""
+    """Choosing experts and weighing them are separate calls, so that backward can overlap the exchange."""
 
     balancing_bias: Tensor | None
 
@@ -58,7 +49,7 @@ class Router(nn.Module):
 
     def choose(self, x: Tensor) -> Routed:
         scores = probabilities = self.product(x.detach(), self.weight.detach().T).softmax(dim=-1)
-        if self.balancing_bias is not None:  # It steers the choice and not the weight (arXiv:2408.15664).
+        if self.balancing_bias is not None:  # The bias steers the choice and not the weight.
             scores = scores + self.balancing_bias
         choices = scores.topk(self.top_k, sorted=False).indices
         chosen = _spread(1.0, choices, len(self.weight))
@@ -93,9 +84,8 @@ class _Weigh(torch.autograd.Function):
         ctx.save_for_backward(x, weight, probabilities, choices, rows)
         ctx.normalize = normalize
         picked = probabilities.gather(1, choices)
-        return (picked / picked.sum(1, keepdim=True) if normalize else picked).to(
-            x.dtype
-        ), in_row @ probabilities
+        weights = picked / picked.sum(1, keepdim=True) if normalize else picked
+        return weights.to(x.dtype), in_row @ probabilities
 
     @staticmethod
     def backward(ctx: Any, by_weights: Tensor, by_row: Tensor) -> tuple[Tensor | None, ...]:
@@ -116,9 +106,9 @@ class _Weigh(torch.autograd.Function):
 
 
 class Experts(nn.Module):
-    def __init__(self, arch: Architecture, setting: Setting) -> None:
+    def __init__(self, arch: Architecture, context: LayerContext) -> None:
         super().__init__()
-        self.kernels = setting.kernels
+        self.kernels = context.kernels
         self.gate_proj = nn.Parameter(torch.empty(arch.experts, arch.expert_size, arch.hidden_size))
         self.up_proj = nn.Parameter(torch.empty(arch.experts, arch.expert_size, arch.hidden_size))
         self.down_proj = nn.Parameter(torch.empty(arch.experts, arch.hidden_size, arch.expert_size))
@@ -158,21 +148,21 @@ class Experts(nn.Module):
 
 
 class SparseFeedForward(nn.Module):
-    """`SparseBlock` calls its steps one by one."""
+    """The router and the experts. It has no `forward`: `SparseBlock` calls its methods one by one."""
 
-    def __init__(self, arch: Architecture, setting: Setting, biased: bool) -> None:
+    def __init__(self, arch: Architecture, context: LayerContext, biased: bool) -> None:
         super().__init__()
-        self.setting = setting
-        self.gate = Router(arch, setting.kernels, biased)
-        self.experts = Experts(arch, setting)
+        self.context = context
+        self.gate = Router(arch, context.kernels, biased)
+        self.experts = Experts(arch, context)
 
     def split(self) -> None:
         for name in ("gate_proj", "up_proj", "down_proj"):
-            split_parameter(self.experts, name, 0, self.setting.mesh.ep)
+            split_parameter(self.experts, name, 0, self.context.mesh.ep)
 
     def route(self, x: Tensor) -> tuple[Tensor, Routed]:
         """A row for each choice of each token, sorted by expert, and how they were chosen."""
-        tp = self.setting.tp
+        tp = self.context.tp
         routed = self.gate.choose(x if tp.splits_tokens else tp.own_tokens(x))
         return routed.order.apply(routed.x, copies=self.gate.top_k), routed
 
@@ -184,13 +174,4 @@ class SparseFeedForward(nn.Module):
     def combine(self, rows: Tensor, weights: Tensor, order: Order) -> Tensor:
         """The weighted sum of each token's rows."""
         out = (order.undo(rows).unflatten(0, weights.shape) * weights[..., None]).sum(1)
-        return out if self.setting.tp.splits_tokens else gather_over(out, self.setting.tp.axis)
-
-
-def balancing_loss(routing: Routing, lengths: Tensor, sequence: Axis) -> Tensor:
-    """This rank's part of each sequence's auxiliary loss, summed over layers (arXiv:2101.03961).
-
-    `routing` is stacked over the layers. Under even routing a layer's loss is k, as in Transformers.
-    """
-    counts = sum_over(routing.counts, sequence)
-    return counts.shape[-1] * (counts * routing.probabilities).sum((0, 2)) / lengths.clamp(min=1).square()
+        return out if self.context.tp.splits_tokens else gather_over(out, self.context.tp.axis)

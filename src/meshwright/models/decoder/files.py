@@ -1,13 +1,10 @@
 """The files of the families that the built-in decoder loads. They differ from it only in their experts."""
 
-from collections.abc import Sequence
-
 from meshwright.models.spec.architecture import Architecture
 from meshwright.models.spec.parameters import EMBEDDING, HEAD, decoder_parameters
 from meshwright.runtime.fit import check_fit
-from meshwright.runtime.shards import Shard
 from meshwright.weights.lazy import LazyTensor
-from meshwright.weights.load import fill, tie
+from meshwright.weights.load import tie
 from meshwright.weights.mappers import Chain, Mapper, Rename, SideBySide, Split, Stack
 from meshwright.weights.source import Source
 
@@ -37,8 +34,3 @@ def pretrained_tensors(source: Source, arch: Architecture) -> dict[str, LazyTens
         tensors = tie(source.name, tensors, {HEAD: EMBEDDING})
     shapes = {parameter.name: parameter.shape for parameter in decoder_parameters(arch)}
     return check_fit(source.name, tensors, shapes, unused=["*.rotary_emb.inv_freq"])
-
-
-def load_pretrained(source: Source, arch: Architecture, shards: Sequence[Shard]) -> set[str]:
-    """Fill the shards and return their names. Adapters and balancing biases are left as they are."""
-    return fill(shards, pretrained_tensors(source, arch))

@@ -21,7 +21,6 @@ from meshwright.job.code import Code
 from meshwright.job.resolve import Resolved, resolve
 from meshwright.kernels.attention import cpu_attention
 from meshwright.kernels.choose import Kernels
-from meshwright.models.decoder import provider as decoder
 from meshwright.models.provider import Stage
 from meshwright.models.spec.architecture import Unsupported
 from meshwright.models.spec.layout import check_layout
@@ -71,12 +70,10 @@ def trace_memory(config: Config, gpus: int, hardware: Hardware, pipeline_rank: i
         train={"compile": False, "float8": None, "global_batch_size": size, "micro_batch_size": batches.rows},
     )
     resolved = with_made_up_data(config, gpus)
+    if hardware.accelerator:  # Its chunks of the loss are larger than the CPU's.
+        resolved = resolved.with_model_options(kernels=Kernels(attention=cpu_attention))
     with ExitStack() as stack:
         runtime = stack.enter_context(_alone_among(config, pipeline_rank * gpus // layout.pp, gpus))
-        if hardware.accelerator:  # Its chunks of the loss are larger than the CPU's.
-            stack.enter_context(
-                mock.patch.object(decoder, "choose_kernels", lambda *_: Kernels(attention=cpu_attention))
-            )
         counter = stack.enter_context(_Faker())
         engine = Engine(resolved, runtime)
         stack.enter_context(

@@ -132,10 +132,7 @@ class _VerifiedTrainer(Trainer):
 
     def start(self) -> Engine:
         """Build the model without dropout, give it its initial weights, and call `Callback.on_start`."""
-        resolved = self._resolved
-        if without_dropout := getattr(resolved.provider, "without_dropout", None):
-            resolved = replace(resolved, provider=without_dropout())
-        self._engine = engine = Engine(resolved, self.runtime)
+        self._engine = engine = Engine(self._resolved.with_model_options(dropout=False), self.runtime)
         for module in (module for stage in engine.model.stages.values() for module in stage.modules()):
             _turn_off_dropout(module)
         fill_model(engine.model, self.config.train.seed, self.runtime, live_adapters=True)
@@ -172,7 +169,7 @@ def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> T
             trace.batches.append(_digests(engine, batch))
             trace.losses.append(totals.loss + (totals.aux_loss or 0))
             trace.norms.append(totals.grad_norm)
-            load = getattr(resolved.provider, "last_load", None)
+            load = resolved.language.expert_load if resolved.language else None
             trace.loads.append([] if load is None else load.tolist())
         return trace
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from meshwright.errors import InputError
-from meshwright.kernels.attention import Spans
 from meshwright.parallel.context import share_size, share_tokens
 from meshwright.parallel.loss import IGNORED
 from meshwright.runtime.mesh import Mesh
@@ -23,26 +22,11 @@ Rows = Tensor | np.ndarray
 """[rows, seq_len]. A tensor on an accelerator is read back, which makes the host wait."""
 
 
-class Positions(NamedTuple):
-    """What a block needs to know about the tokens of the stream."""
-
-    cos: Tensor
-    sin: Tensor
-    spans: Spans
-    keys: Tensor | None = None
-    """Under cp: which of all ranks' keys the spans read."""
-    rows: Tensor | None = None
-    """For routers: the sequence of each token that this rank routes. Padding has the one after the last."""
-    in_row: Tensor | None = None
-    """[rows, those tokens]: 1 where a token is in a row."""
-
-    @property
-    def tokens(self) -> int:
-        return self.cos.shape[0]
-
-
 class Indices(NamedTuple):
-    """What the device needs of a stream. The first three have an entry for each of this rank's places."""
+    """What the device needs of a stream. The first three have an entry for each of this rank's places.
+
+    A place holds a real token, or the padding that rounds the stream up.
+    """
 
     ids: Tensor
     positions: Tensor
@@ -55,9 +39,9 @@ class Indices(NamedTuple):
     """Where the real tokens are in the flattened rows."""
     places: Tensor
     """Where they are among the places of all cp ranks."""
-    supervised: Tensor | None
+    supervised: Tensor
     """This rank's places that have a target."""
-    targets: Tensor | None
+    targets: Tensor
 
 
 Inputs = list[Any]
@@ -72,7 +56,7 @@ class Stream:
     """A document starts at each position 0, and at the first real token of each row."""
 
     def __init__(self, inputs: Inputs, vocab_size: int, mesh: Mesh, device: torch.device) -> None:
-        """Any thread may call this."""
+        """It does not touch the device, so that the prefetch thread can call it."""
         ids, position_ids, mask, targets = inputs
         self._inputs = [np.copy(array) for array in inputs]  # A task may change the batch in place.
         self._device = device
@@ -95,11 +79,8 @@ class Stream:
             entries[: len(share.tokens)] = values.reshape(-1)[real[share.tokens]]
             return entries
 
-        supervised = None
-        if targets is not None:
-            targets = mine(targets, IGNORED)
-            supervised = np.flatnonzero(targets != IGNORED)
-            targets = _checked(targets[supervised], "targets", vocab_size)
+        targets = np.zeros(0, dtype=np.int64) if targets is None else mine(targets, IGNORED)
+        supervised = np.flatnonzero(targets != IGNORED)
         indices = {
             "ids": _checked(mine(ids, 0), "input_ids", vocab_size),
             "positions": mine(positions, 0),
@@ -111,7 +92,7 @@ class Stream:
             "real": real,
             "places": share.places,
             "supervised": supervised,
-            "targets": targets,
+            "targets": _checked(targets[supervised], "targets", vocab_size),
         }
         self._pinned: dict[str, Any] = {
             name: None if array is None else pinned(torch.from_numpy(array), device)
@@ -123,8 +104,12 @@ class Stream:
 
     @cached_property
     def indices(self) -> Indices:
-        """On the device."""
+        """The indices, on the device."""
         return map_tensors(lambda tensor: upload(tensor, self._device), Indices(**self._pinned))
+
+    def from_rows(self, values: Tensor) -> Tensor:
+        """Values [rows, seq_len, ...] as those of the real tokens, in the order of a stream without cp."""
+        return values.flatten(0, 1).index_select(0, self.indices.real)
 
     def to_rows(self, all_places: Tensor) -> Tensor:
         """Values for all cp ranks' places, back as [rows, seq_len, ...] with zeros at the padding."""

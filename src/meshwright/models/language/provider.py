@@ -1,0 +1,118 @@
+"""What meshwright knows of a causal language model, whichever implementation runs it.
+
+Every stage of such a model is called with these keyword arguments, each [rows, seq_len] and best given as a
+numpy array: `input_ids`, and optionally `position_ids`, `attention_mask` and `targets`. The last stage
+returns a dict that holds the `output` that was asked for. docs/models.md describes the call in full.
+"""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from meshwright.errors import InputError
+from meshwright.kernels.choose import Kernels, choose_kernels
+from meshwright.kernels.compiling import compiles
+from meshwright.models.language.balancing import Balancing, load_metrics
+from meshwright.models.language.head import NEEDS_TARGETS, Head, choose_output
+from meshwright.models.language.stream import Stream, on_host
+from meshwright.models.provider import ModelProvider
+from meshwright.runtime.session import Runtime
+from meshwright.runtime.shards import Shard
+from meshwright.weights.lazy import LazyTensor
+from meshwright.weights.load import fill
+from meshwright.weights.source import Source
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The settings of a job that change how its model is built."""
+
+    seq_len: int = 1024
+    compile: Any = False
+    float8: str | None = None
+    balancing: str = "aux_loss"
+    balancing_bias_rate: float = 0
+    dropout: bool = True
+    kernels: Kernels | None = None
+    """In place of those that the device would get."""
+
+
+class LanguageModelProvider(ModelProvider):
+    """A provider whose model has a `config.json`, takes the built-in task's inputs and can be exported."""
+
+    implementation: str
+    """Its value of `model.implementation`."""
+    vocab_size: int
+    max_positions: int | None = None
+    """The longest sequence that the model can read, if there is a limit."""
+    supports_float8 = False
+    balancing = Balancing()
+    """If it names layers, each stage has a `balancer`."""
+    expert_load: Tensor | None = None
+    """[sparse layers, experts]: how many of the last step's tokens chose each expert."""
+    omitted_ties: Mapping[str, str] = {}
+    """The weights of Transformers' class that this model leaves out, and the weight that each is tied to."""
+
+    def __init__(self, config: dict[str, Any], source: Source | None, options: ModelOptions) -> None:
+        """`config` holds the keys of `config.json`, with the job's changes."""
+        self.config, self.source, self.options = config, source, options
+
+    @property
+    def keeps_documents_apart(self) -> bool:
+        """Whether a document that is packed with others gives what it gives alone."""
+        return True
+
+    def pretrained_tensors(self) -> dict[str, LazyTensor]:
+        """The source's tensors under the model's names, or none without a source."""
+        return {}
+
+    def with_options(self, **changes: Any) -> Self:
+        changed = copy.copy(self)
+        changed.options = replace(self.options, **changes)
+        return changed
+
+    def make_head(self, runtime: Runtime) -> Head:
+        compiled = compiles(self.options.compile, runtime.device)
+        kernels = self.options.kernels or choose_kernels(runtime.device, runtime.dtype, compiled)
+        return Head(self.vocab_size, kernels, runtime.mesh, runtime.layout.loss_parallel)
+
+    def load(self, shards: Sequence[Shard], runtime: Runtime) -> Collection[str]:
+        return fill(shards, self.pretrained_tensors())
+
+    def prepare_inputs(self, inputs: Any, runtime: Runtime, earlier: Any = None) -> Any:
+        """Add the stream of real tokens, which every stage and a reference model then share."""
+        if not isinstance(inputs, Mapping) or "input_ids" not in inputs:
+            raise InputError(f"The task's inputs to {self.describe()} must be a dict with input_ids.")
+        targets = inputs.get("targets")
+        if choose_output(inputs.get("output"), targets is not None) not in NEEDS_TARGETS:
+            targets = None
+        rows = on_host(inputs["input_ids"], inputs.get("position_ids"), inputs.get("attention_mask"), targets)
+        if earlier is not None and earlier["stream"].is_of(rows):
+            return {**inputs, "stream": earlier["stream"]}
+        return {**inputs, "stream": Stream(rows, self.vocab_size, runtime.mesh, runtime.device)}
+
+    def count_step(self, stages: Sequence[Any], runtime: Runtime) -> Tensor | None:
+        if not self.balancing.layers:
+            return None
+        shape = len(self.balancing.layers), self.balancing.experts
+        load = torch.zeros(shape, dtype=torch.int64, device=runtime.device)
+        for stage in stages:
+            stage.balancer.report_load(load)
+        return load
+
+    def use_counts(
+        self, counts: Tensor, stages: Sequence[Any], runtime: Runtime, applied: bool
+    ) -> dict[str, float]:
+        self.expert_load = counts.long()
+        for stage in stages if applied else ():
+            stage.balancer.move_biases(self.expert_load, runtime.device)
+        return load_metrics(self.expert_load)
+
+
+def as_language_model(provider: ModelProvider) -> LanguageModelProvider | None:
+    """None for a user's own model."""
+    return provider if isinstance(provider, LanguageModelProvider) else None
