@@ -40,7 +40,7 @@ class Model:
 
 
 def without_masters(config: Config) -> Config:
-    """For a model that is only run forward, and so needs no float32 copy of its weights."""
+    """The config for a model that is only run forward, and so needs no float32 copy of its weights."""
     return config.model_copy(update={"optimizer": OptimizerConfig(fp32_main_params=False)})
 
 
@@ -61,7 +61,7 @@ def whole_model(config: Config, provider: ModelProvider, runtime: Runtime) -> nn
 
 
 def build_model(resolved: Resolved, runtime: Runtime) -> Model:
-    """A collective call. The tensors have storage, and no values yet."""
+    """Build this rank's stages, with storage and no values yet. It is a collective call."""
     config, provider, layout = resolved.config, resolved.provider, runtime.layout
     whole = whole_model(config, provider, runtime)
     flops = provider.flops_per_token(config.data.seq_len) or 6 * sum(p.numel() for p in whole.parameters())
@@ -113,7 +113,7 @@ def _set_dtypes(module: nn.Module, masters: bool, dtype: torch.dtype) -> None:
 
 
 def _allocate(module: nn.Module, runtime: Runtime) -> None:
-    """`to_empty`, which by itself would untie weights that FSDP does not hold."""
+    """Call `to_empty`, and tie again the weights outside FSDP, which it unties."""
     slots = [
         (owner, name, tensor)
         for owner in module.modules()

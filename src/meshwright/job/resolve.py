@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Resolved:
     config: Config
-    """With absolute paths and the source's revision pinned. The layout is as the user gave it."""
+    """The job with absolute paths and the source's revision pinned. Its layout is as the user gave it."""
     provider: ModelProvider
     tokenizer: Tokenizer | None
     code: Code
@@ -57,7 +57,7 @@ class Resolved:
 def resolve(
     config: Config, world_size: int, code: Code | None = None, progress: bool = False, fetch: bool = True
 ) -> Resolved:
-    """Without `fetch`, a Hub model's weights are not downloaded yet."""
+    """Check a job and prepare its data. Without `fetch`, a Hub model's weights are not downloaded."""
     layout = config.distributed.resolve(world_size)
     config = _absolute(config)
     code = load_code(config, code or Code())
@@ -154,7 +154,7 @@ def open_data(
     except InputError:
         if tokenizer is not None or source is not None:
             raise
-    # Not rows of ids, then. Any other fault in the files is raised again.
+    # The rows may be text, so try the byte tokenizer. Any other fault is raised again.
     return open_data(config.replace(data={"tokenizer": "bytes"}), source, progress)
 
 

@@ -1,4 +1,4 @@
-"""Causal attention over a flat stream of documents, once for each kind of device.
+"""Causal attention over a flat stream of documents, with a kernel for each kind of device.
 
 Queries are `[tokens, heads, dim]`; keys and values may have fewer heads and more tokens.
 No kernel here computes across two documents.
@@ -25,11 +25,11 @@ class Spans(NamedTuple):
     q: Tensor
     k: Tensor
     longest: int
-    """No span has more keys."""
+    """An upper bound on the keys of a span."""
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | None) -> Tensor:
-    """CUDA, in half precision."""
+    """The kernel for CUDA, in half precision."""
     from torch.nn.attention.varlen import varlen_attn
 
     if q.shape[-1] % 8 or q.shape[-1] > 256:  # Head sizes that the kernel lacks.
@@ -45,7 +45,7 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int |
 
 @torch.compiler.disable
 def portable_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | None) -> Tensor:
-    """Any device and dtype. Reads the spans on the host."""
+    """The kernel for any device and dtype. It reads the spans on the host."""
     outputs = []
     for rows, keys, count in _runs(spans.q, spans.k):
         query, key, value = _batch(q[rows], count), _batch(k[keys], count), _batch(v[keys], count)
@@ -56,7 +56,7 @@ def portable_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: in
 
 
 def cpu_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | None) -> Tensor:
-    """One operator to `torch.compile`, however many documents there are."""
+    """The kernel for the CPU. `torch.compile` sees one operator, however many documents there are."""
     return _cpu_forward(q, k, v, spans.q, spans.k, window)[0]
 
 
@@ -91,7 +91,7 @@ def _flat(batch: Tensor) -> Tensor:
 
 
 def _mask(query: Tensor, key: Tensor, window: int | None) -> Tensor | None:
-    """None where plain causal attention is right. Additive, since the CPU kernel refuses booleans."""
+    """An additive mask, since the CPU kernel refuses booleans. None if plain causal attention is right."""
     rows, keys = query.shape[2], key.shape[2]
     if rows == keys and (window is None or keys <= window):
         return None

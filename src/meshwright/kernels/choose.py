@@ -33,7 +33,7 @@ class Kernels:
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor] = elementwise.rotate
     cross_entropy: CrossEntropy = in_place_cross_entropy
     loss_chunk: int = 4096
-    """Tokens whose logits exist at once."""
+    """How many tokens' logits exist at once."""
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, compiled: bool = False) -> Kernels:
@@ -84,7 +84,7 @@ def _mkl_is_slow() -> bool:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """What MFU is a share of: the data sheet's rate, or else the best of a few large products timed now."""
+    """The denominator of MFU: the data sheet's rate, or else the best of a few products timed now."""
     is_listed = device.type == "cuda" and dtype == torch.bfloat16
     if is_listed and (peak := data_sheet_flops(torch.cuda.get_device_name(device))):
         return peak

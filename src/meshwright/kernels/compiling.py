@@ -10,12 +10,12 @@ from meshwright.runtime.private import mark_rows_dynamic
 
 
 def compiles(setting: bool | Literal["auto"], device: torch.device) -> bool:
-    """What `train.compile` means on this device."""
+    """Whether this value of `train.compile` means compiling on this device."""
     return is_accelerator(device) if setting == "auto" else setting
 
 
 def compile_function(function: Callable[..., Any], keeps_order: bool = False) -> Callable[..., Any]:
-    """A method has one graph for all modules of its class, so compile time does not grow with depth.
+    """Compile a function. A method gets one graph for its whole class, so more layers take no longer.
 
     Inductor reorders operators to save memory, which would undo an overlap with collectives that the function
     has arranged. `keeps_order` forbids that.

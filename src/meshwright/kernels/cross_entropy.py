@@ -8,11 +8,11 @@ from torch import Tensor
 from meshwright.kernels.compiling import compile_function
 
 OverRanks = Callable[[Tensor], Tensor] | None
-"""Turns each token's log-sum-exp of this rank's logits into that of all ranks'. None on one rank."""
+"""It turns each token's log-sum-exp of this rank's logits into that of all ranks'. None on one rank."""
 CrossEntropy = Callable[[Tensor, Tensor, OverRanks, bool], tuple[Tensor, Tensor | None]]
-"""Takes logits [tokens, this rank's vocabulary], which it uses up; targets, of which those outside that range
-are other ranks'; and whether a gradient is wanted. Returns the summed loss of this rank's targets, and the
-gradient of all ranks' loss by these logits."""
+"""It takes logits [tokens, this rank's vocabulary], which it overwrites; targets, which may lie in another
+rank's vocabulary; and whether a gradient is wanted. It returns the summed loss of this rank's targets, and
+the gradient of all ranks' loss by these logits."""
 
 
 def in_place_cross_entropy(
@@ -30,7 +30,7 @@ def in_place_cross_entropy(
 
 
 def compiled_cross_entropy() -> CrossEntropy:
-    """Two fused passes over the logits, which never exist in float32."""
+    """A `CrossEntropy` of two fused passes over the logits, which never exist in float32."""
     summarize, to_gradient = compile_function(_summarize), compile_function(_to_gradient)
 
     def cross_entropy(

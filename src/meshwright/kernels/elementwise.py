@@ -1,4 +1,4 @@
-"""RMSNorm, SwiGLU and the rotary turn: as plain formulas, which a compiler fuses, and written out.
+"""RMSNorm, SwiGLU and RoPE, each as a plain formula for the compiler and with a hand-written backward.
 
 Uncompiled, autograd would keep an intermediate of each formula and pass over memory about twice as often.
 """
@@ -21,9 +21,8 @@ def plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`x` is [tokens, heads, dim], and `cos` and `sin` are [tokens, 1, dim / 2]."""
     halves, signs = x.unflatten(-1, (2, -1)), torch.arange(-1, 2, 2, device=x.device)[:, None]
-    return (halves * cos[:, None] + halves.flip(-2) * signs * sin[:, None]).flatten(
-        -2
-    )  # Fuses, unlike `cat`.
+    # The compiler fuses `flip`, and would not fuse `cat`.
+    return (halves * cos[:, None] + halves.flip(-2) * signs * sin[:, None]).flatten(-2)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -17,7 +17,7 @@ _TOLERANCE = 0.03  # Relative. bfloat16 gives about 0.004, and a wrong mask abou
 
 @functools.cache
 def activate_newest_flash(device: torch.device, head_dim: int) -> None:
-    """The choice holds for the whole process. One that the user made through torch is kept.
+    """Choose the version for the whole process, unless the user has chosen one through torch.
 
     What these packages support varies with their build and with torch, so each is tried on a small case.
     """
@@ -45,7 +45,7 @@ def _is_installed(module: str) -> bool:
 
 @torch.enable_grad()
 def _check(device: torch.device, head_dim: int) -> None:
-    """Forward and backward, with shared key heads, more keys than queries as under cp, and a window."""
+    """Compare forward and backward with plain attention, with grouped heads, extra keys and a window."""
     generator = torch.Generator().manual_seed(0)
     *exact, upstream = (
         torch.randn(tokens, heads, head_dim, generator=generator, device="cpu").bfloat16().float()

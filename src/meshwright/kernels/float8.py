@@ -22,7 +22,7 @@ def require_torchao() -> Any:
 
 
 def float8_linear(recipe: str, device: torch.device, plain: Linear) -> Linear:
-    """A device without float8 products emulates them, with the same rounding and no gain in speed."""
+    """`F.linear` in float8. A device without such products emulates them, with the same rounding."""
     torchao = require_torchao()
     config = replace(torchao.Float8LinearConfig.from_recipe_name(recipe), emulate=not has_float8(device))
     settings = torchao.Float8Linear(16, 16, bias=False, device="meta", config=config).linear_mm_config

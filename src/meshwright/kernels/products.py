@@ -15,7 +15,7 @@ _SMALL = 1 << 22  # Multiplications below which oneDNN's set-up costs more than 
 
 
 def plain_onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """For use inside another operator. `onednn_matmul` is the one that can be traced."""
+    """`a @ b` for use inside another operator. Elsewhere use `onednn_matmul`, which can be traced."""
     if a.dtype != torch.float32 or a.numel() * b.shape[1] < _SMALL:
         return a @ b
     if not (b.is_contiguous() or b.T.is_contiguous()):  # oneDNN takes a very slow path for other strides.
@@ -65,9 +65,8 @@ def linear_plus(x: Tensor, weight: Tensor, extra: Tensor) -> Tensor:
     Added to a product that is already in bfloat16, an `extra` below 1/512 of it would always be rounded away,
     and with it much of what an adapter has learned in its first steps.
     """
-    return torch.addmm(extra.reshape(-1, len(weight)), x.reshape(-1, weight.shape[1]), weight.T).view(
-        extra.shape
-    )
+    total = torch.addmm(extra.reshape(-1, len(weight)), x.reshape(-1, weight.shape[1]), weight.T)
+    return total.view(extra.shape)
 
 
 def float32_product(a: Tensor, b: Tensor) -> Tensor:
@@ -76,7 +75,7 @@ def float32_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def half_to_float32_product(a: Tensor, b: Tensor) -> Tensor:
-    """The same for half precision on CUDA, where cuBLAS needs no copies for it."""
+    """`float32_product` for half precision on CUDA, where cuBLAS needs no copies for it."""
     return torch.mm(a, b, out_dtype=torch.float32)
 
 

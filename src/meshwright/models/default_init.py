@@ -12,7 +12,7 @@ from meshwright.runtime.shards import Shard
 
 @torch.no_grad()
 def initialize_like(layer: nn.Module, shard: Shard, seed: int) -> None:
-    """`layer` is on the meta device and holds the whole tensor. What it does not reset is left as it is."""
+    """Fill the shard as the meta `layer` would reset its whole tensor. What it does not reset is left."""
     path, _, leaf = shard.name.rpartition(".")
     reset = getattr(type(layer), "reset_parameters", None) or getattr(type(layer), "_reset_parameters", None)
     if reset is None or not shard.local.numel():

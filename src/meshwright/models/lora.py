@@ -42,7 +42,7 @@ class Adapted(nn.Module):
 
 
 def add_adapters(module: nn.Module, config: LoraConfig) -> list[str]:
-    """Adapt the targeted layers of one stage and freeze all else but `also_train`. Returns their names."""
+    """Adapt the targeted layers of one stage and freeze all else but `also_train`. Return their names."""
     layers = targeted_layers(module, config)
     trained = {id(weight) for name, weight in _weights(module).items() if _any_match(name, config.also_train)}
     for weight in module.parameters():
@@ -99,7 +99,7 @@ def is_transposed(layer: nn.Module) -> bool:
 
 
 def initialize_adapter(shard: Shard, seed: int, nonzero: bool = False) -> None:
-    """`lora_B` starts at zero, which leaves `lora_A` without a gradient; `nonzero` gives both one."""
+    """Draw an adapter. `lora_B` is zero, and so `lora_A` gets no first gradient, unless `nonzero`."""
     if shard.name.endswith(UP) and not nonzero:
         shard.local.zero_()
     else:  # For `lora_A`, the variance that PEFT draws with.
@@ -135,7 +135,7 @@ def _weights(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _usable_layers(module: nn.Module) -> dict[str, nn.Module]:
-    """A model that reads some layers' weights without calling them names the rest in `adaptable`."""
+    """The layers that can take an adapter. A model can limit them with the patterns in `adaptable`."""
     patterns = getattr(module, "adaptable", ["*"])
     uncalled = [  # Mamba's mixers hand these weights to a kernel, as torch's attention does.
         getattr(owner, name, None)

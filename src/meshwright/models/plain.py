@@ -13,7 +13,7 @@ from meshwright.runtime.shards import Shard
 
 
 class ModuleProvider(ModelProvider):
-    """The module itself is left as it is; a copy is trained."""
+    """It trains a copy, and leaves the user's module as it is."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -32,7 +32,7 @@ class ModuleProvider(ModelProvider):
             return copy.deepcopy(self.module, on_meta)
 
     def load(self, shards: Sequence[Shard], runtime: Runtime) -> Collection[str]:
-        """The main rank's values, since each rank may have drawn its own."""
+        """Load the main rank's values, since each rank may have drawn its own."""
         tensors = {name: tensor for name, tensor in self._tensors().items() if not tensor.is_meta}
         for shard in shards:
             if shard.name in tensors:

@@ -39,12 +39,12 @@ class Stage:
         return self.index == self.count - 1
 
     def share(self, layers: int) -> range:
-        """This stage's part of so many layers, dealt as evenly as they go."""
+        """This stage's range of a model's `layers`, which are divided as evenly as possible."""
         return share(layers, self.count, self.index)
 
 
 class ModelProvider:
-    """Builds a model for a layout. Only `build` is required.
+    """A provider builds a model for a layout. Only `build` is required.
 
     The trainer calls, in order: `check`; for each local stage `build`, `parallelize` and `blocks`; then,
     with storage allocated, `load`, and `initialize` for each tensor that was not loaded.
@@ -95,12 +95,13 @@ class ModelProvider:
         new: Collection[str] = (),
         unused: Collection[str] = (),
     ) -> Collection[str]:
-        """For `load`: read the shards from a file or folder, through `mapper`, and return their names.
+        """A helper for `load`. It fills the shards from a file or folder, and returns their names.
 
-        The files must fit the model, but may lack what matches `new` and add what matches `unused`.
+        After `mapper` the files must fit the model. They may lack what matches `new`, and add what
+        matches `unused`.
         """
         path = expanded(path)
-        files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path] * path.is_file()
+        files = [path] if path.is_file() else sorted(path.glob("*.safetensors"))
         if not files:
             raise InputError(f"{path} is neither a safetensors file nor a folder of them.")
         tensors = tie(str(path), (self.mapper() or Chain())(open_tensors(files)), tied_names(self._whole))
@@ -120,7 +121,7 @@ class ModelProvider:
             return self.build(Stage(), alone)
 
     def mapper(self) -> Mapper | None:
-        """From the names in the model's files to the model's own. Export uses its inverse."""
+        """The mapper from the names in the model's files to its own. Export uses its inverse."""
         return None
 
     def prepare_inputs(self, inputs: Any, runtime: Runtime, earlier: Any = None) -> Any:
@@ -147,7 +148,7 @@ class ModelProvider:
         return {}
 
     def describe(self) -> str:
-        """A few words for the log."""
+        """A few words that name the model in the log."""
         return type(self).__name__
 
     def identity(self) -> dict[str, Any]:
@@ -155,5 +156,5 @@ class ModelProvider:
         return {}
 
     def flops_per_token(self, seq_len: int) -> float | None:
-        """Forward and backward, for MFU. None counts six for each parameter."""
+        """The FLOPs of forward and backward, for MFU. None counts six for each parameter."""
         return None

@@ -39,7 +39,7 @@ def _is_block(module: nn.Module) -> bool:
 
 
 def _parts_of(block: nn.Module, mode: str, mesh: Mesh) -> list[Part]:
-    """What is compiled, and selectively recomputed, as one. A block may name them as its `traced_parts`."""
+    """The methods that are each compiled and recomputed as one. A block may name its `traced_parts`."""
     if (traced_parts := getattr(block, "traced_parts", None)) is not None:
         return traced_parts(mode)
     return [(part, "forward") for part in (_around_experts(block) if mesh.stage.size > 1 else [block])]

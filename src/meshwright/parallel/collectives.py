@@ -30,7 +30,7 @@ class Pending:
 
     x: Tensor
     result: Tensor | None = None
-    """Not to be read before `wait`. None on an axis of one rank."""
+    """The collective's output, which must not be read before `wait`. None on an axis of one rank."""
     adjoint: tuple[Any, ...] = ()
     """The function that starts the adjoint, and its arguments after the gradient."""
 

@@ -14,11 +14,11 @@ from meshwright.runtime.mesh import Axis
 
 @dataclass(frozen=True)
 class TokenShare:
-    """Indices count the real tokens of the stream. Every rank holds `size` places, padding last."""
+    """One rank's share of a stream. Every rank has `size` places, which hold tokens and then padding."""
 
     size: int
     tokens: np.ndarray
-    """The tokens that this rank holds."""
+    """The indices, among the stream's real tokens, of those that this rank holds."""
     q_bounds: np.ndarray
     k_bounds: np.ndarray
     keys: np.ndarray | None
@@ -28,12 +28,12 @@ class TokenShare:
 
 
 def share_size(tokens: int, ranks: int, multiple: int) -> int:
-    """Places on each rank. Never none, so that a rank without tokens still takes part in every layer."""
+    """How many places each rank has. A rank without tokens gets some, so that it runs every layer."""
     return max(-(-tokens // (ranks * multiple)), 1) * multiple
 
 
 def share_tokens(lengths: np.ndarray, axis: Axis, multiple: int) -> TokenShare:
-    """Deal out documents of these `lengths`. Padding is one more document."""
+    """Divide documents of these `lengths` among the ranks. Each rank's padding is one more document."""
     total = int(lengths.sum())
     size = share_size(total, axis.size, multiple)
     if axis.size == 1:

@@ -22,7 +22,7 @@ class Order(NamedTuple):
     """For each row, its place."""
 
     def apply(self, x: Tensor, copies: int = 1) -> Tensor:
-        """Each row of `x` stands for so many `copies` in a row."""
+        """Permute `x`, as if each of its rows were first repeated `copies` times."""
         return _Permute.apply(x, self.sources, self.places, copies)
 
     def undo(self, x: Tensor) -> Tensor:
@@ -44,16 +44,16 @@ def sort_by_expert(choices: Tensor, chosen: Tensor) -> tuple[Order, Tensor]:
 
 @dataclass(frozen=True)
 class Exchange:
-    """How many rows go where in one layer. It lives on the host."""
+    """How many rows each rank sends to each expert in one layer. The counts are on the host."""
 
     axis: Axis
     send: list[int]
     arriving: np.ndarray
-    """[ranks, this rank's experts]"""
+    """[ranks, this rank's experts]: the rows that each sender has for each expert."""
 
     @classmethod
     def agree(cls, counts: Tensor, axis: Axis) -> "Exchange":
-        """A collective call with this rank's rows for each expert. It is the layer's one blocking read."""
+        """Exchange each rank's `counts` of rows by expert. This is the layer's one blocking read."""
         outgoing = counts.view(axis.size, -1)
         incoming = exchange_over(outgoing, axis, [1] * axis.size, [1] * axis.size)
         leaving, arriving = (np.array(t.tolist()) for t in Download([outgoing, incoming]).wait())
@@ -81,7 +81,7 @@ class Exchange:
 
 
 def _transposing(sizes: np.ndarray) -> np.ndarray:
-    """The indices that take runs of these sizes, which lie row by row, column by column."""
+    """The indices that reorder a table of runs with these sizes from row-major to column-major."""
     starts = sizes.cumsum().reshape(sizes.shape) - sizes
     return ranges(starts.T.ravel(), sizes.T.ravel())
 

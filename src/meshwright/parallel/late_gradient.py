@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 WeightGradient = Callable[[Tensor, Tensor], Tensor]
-"""Of the output's gradient and the input."""
+"""It computes a weight's gradient from the output's gradient and the input."""
 
 
 class LateGradient(NamedTuple):
@@ -23,14 +23,14 @@ class LateGradient(NamedTuple):
     def of(weight: Tensor, rows: int, compute: WeightGradient) -> "LateGradient | None":
         """Backward computes the gradient of `weight` [..., outputs, inputs] when it is back at this call.
 
-        None if the weight gets no gradient.
+        It returns None if the weight gets no gradient.
         """
         if not (weight.requires_grad and torch.is_grad_enabled()):
             return None
         return LateGradient(*_Compute.apply(weight, rows, compute))
 
     def attach(self, product: Tensor, x: Tensor) -> Tensor:
-        """`product` was computed from `x` and the detached weight."""
+        """Mark the `product` of `x` and the detached weight, so that backward hands its gradient over."""
         return _HandOver.apply(product, x.detach(), self.for_input, self.for_gradient)
 
 
@@ -38,9 +38,8 @@ class _Compute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, rows: int, compute: WeightGradient) -> tuple[Tensor, Tensor]:
         ctx.compute, (outputs, inputs) = compute, weight.shape[-2:]
-        return weight.new_empty_strided((rows, inputs), (0, 0)), weight.new_empty_strided(
-            (rows, outputs), (0, 0)
-        )
+        for_input = weight.new_empty_strided((rows, inputs), (0, 0))
+        return for_input, weight.new_empty_strided((rows, outputs), (0, 0))
 
     @staticmethod
     def backward(ctx: Any, x: Tensor, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -18,7 +18,7 @@ def cross_entropy_sum(
 ) -> Tensor:
     """The summed loss of `hidden` [tokens, hidden], on every rank of `axis`.
 
-    Each rank's `weight` holds the vocabulary from `first` on. No target is ignored: pick the tokens first.
+    Each rank's `weight` holds the vocabulary from `first` on. The caller leaves out the ignored tokens.
     """
     if not torch.is_grad_enabled():
         hidden, weight = hidden.detach(), weight.detach()
@@ -26,7 +26,7 @@ def cross_entropy_sum(
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Computes the gradients during forward, while a chunk's logits are at hand.
+    """It computes the gradients during forward, while a chunk's logits are at hand.
 
     Its value is this rank's part of the loss, and its gradient that of the whole loss by this rank's logits.
     """

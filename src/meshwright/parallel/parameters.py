@@ -61,7 +61,7 @@ class Weights:
         self.buffer_names = {
             n for held in runtime.all_gather_objects([b.name for b in self.buffers], "pp") for n in held
         }
-        """Of the whole model."""
+        """The names of the whole model's buffers."""
         self._ties = self._group_ties(holders)
 
     def _add(
@@ -108,7 +108,7 @@ class Weights:
         return ties
 
     def collect_gradients(self) -> None:
-        """After a step's last backward: put each whole sum in `shard.local.grad`. A collective call."""
+        """Put each gradient's whole sum in `shard.local.grad`. All ranks call it after the last backward."""
         trained = [weight for weight in self._weights if weight.shard.trainable]
         for weight in trained:
             local = weight.shard.local
@@ -131,7 +131,7 @@ class Weights:
             shard.local.grad = None
 
     def publish(self) -> None:
-        """After `shard.local` changed: refresh the low-precision parameters that forward reads."""
+        """Copy the master weights into the low-precision parameters that forward reads."""
         if copied := [weight for weight in self._weights if weight.has_master]:
             foreach_copy_([w.parameter.detach() for w in copied], [w.shard.local for w in copied])
 
@@ -203,7 +203,7 @@ def _named_tensors(stage: nn.Module) -> Iterator[tuple[list[str], nn.Module, Ten
 
 
 def _locate(tensor: Tensor, split: Cut | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The whole shape, and where the local part starts: first the tp or ep cut, then FSDP's within it."""
+    """The whole shape, and where the local part starts. FSDP's shard lies within the tp or ep cut."""
     shape, start = list(tensor.shape), [0] * tensor.ndim
     if isinstance(tensor, DTensor):
         mesh, dim = tensor.device_mesh, tensor.placements[-1].dim  # type: ignore[attr-defined]

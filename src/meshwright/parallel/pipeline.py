@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import pipelining
+from torch.profiler import record_function
 
 from meshwright.errors import InputError
+from meshwright.parallel.fsdp import prepare_backward, reshard
 from meshwright.runtime.private import greet_only_other_ranks, is_view
 from meshwright.runtime.session import Runtime
 
@@ -32,8 +34,8 @@ _SCHEDULES: dict[str, Any] = {
 _CAN_SPLIT_BACKWARD = torch.__version__ >= "2.13"
 
 
-class _Stage(pipelining.PipelineStage):
-    """Calls a `Run` instead of its module, which stays in view because torch drives its FSDP units."""
+class _TorchStage(pipelining.PipelineStage):
+    """It calls a `Run` instead of its module. torch still needs the module, to drive its FSDP units."""
 
     run: Run
     shapes: Shapes
@@ -76,29 +78,43 @@ def _shapes(tensors: tuple[Tensor, ...]) -> Shapes:
 
 
 class Pipeline:
-    """This rank's stages, by their index in the whole pipeline."""
+    """It runs this rank's stages, which are keyed by their index. A pipeline may have just one stage."""
 
     def __init__(self, stages: Mapping[int, nn.Module], runtime: Runtime, split_backward: bool) -> None:
         """Without `split_backward`, zero-bubble schedules compute weight gradients with the input's."""
         self._modules, self._runtime = stages, runtime
         self._split_backward = split_backward and _CAN_SPLIT_BACKWARD
         self._layout, self._group = runtime.layout, runtime.mesh.pp.group
-        self._schedules: dict[Hashable, tuple[Any, list[_Stage]]] = {}
+        self._schedules: dict[Hashable, tuple[Any, list[_TorchStage]]] = {}
 
-    def train(self, run: Run, probe: Run, count: int, shape_key: Hashable) -> None:
+    def train(self, run: Run, probe: Run, count: int, shapes: Callable[[], Hashable]) -> None:
         """Forward and backward for `count` micro-batches. On the last stage `run` returns a scalar loss.
 
-        `probe` runs once for each new `shape_key`, to learn the shapes, and must have no effects.
+        `probe` runs once for each new value of `shapes`, to learn what stages send, and must have no effects.
         """
-        if (count, shape_key) not in self._schedules:
+        if self._layout.stage_count == 1:
+            for micro_batch in range(count):
+                prepare_backward(self._modules[0], self._runtime, is_last=micro_batch == count - 1)
+                loss = run(0, micro_batch, ())
+                with record_function("backward"):
+                    loss.backward()
+            return
+        if (key := (count, shapes())) not in self._schedules:
             if len(self._schedules) >= 4:  # Each holds receive buffers for a whole step.
                 del self._schedules[next(iter(self._schedules))]
-            self._schedules[count, shape_key] = self._build(self.forward(probe, 1), count)
-        schedule, stages = self._schedules[count, shape_key]
+            self._schedules[key] = self._build(self.forward(probe, 1), count)
+        schedule, stages = self._schedules[key]
         for stage in stages:
             stage.run = run
         unused = torch.zeros(count, device=self._runtime.device)  # torch insists on an input and a target.
-        schedule.step(*[unused] * stages[0].is_first, target=unused, return_outputs=False)
+        try:
+            schedule.step(*[unused] if stages[0].is_first else [], target=unused, return_outputs=False)
+        except RuntimeError as error:  # torch's stages wrap whatever a forward raises.
+            if isinstance(error.__cause__, InputError):
+                raise error.__cause__ from None
+            raise
+        for module in self._modules.values():
+            reshard(module)
 
     @torch.no_grad()
     def forward(self, run: Run, count: int) -> dict[int, Shapes]:
@@ -141,7 +157,7 @@ class Pipeline:
             dist.recv(tensor, group=self._group, group_src=rank)
         return tensors
 
-    def _build(self, shapes: dict[int, Shapes], count: int) -> tuple[Any, list[_Stage]]:
+    def _build(self, shapes: dict[int, Shapes], count: int) -> tuple[Any, list[_TorchStage]]:
         def examples(entering: Shapes) -> tuple[Tensor, ...]:
             return tuple(
                 torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
@@ -151,7 +167,7 @@ class Pipeline:
         stages = []
         for index, module in sorted(self._modules.items()):
             leaving = shapes.get(index + 1, [(torch.Size(), torch.float32)])
-            stage = _Stage(
+            stage = _TorchStage(
                 module,
                 index,
                 self._layout.stage_count,

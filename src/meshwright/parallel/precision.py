@@ -10,7 +10,7 @@ from meshwright.runtime.private import replaced_parameters
 
 
 def compute_in(module: nn.Module, dtype: torch.dtype, apart: Sequence[nn.Module] = ()) -> None:
-    """Have `forward` see cast copies of the weights, but for those of the modules that are `apart`."""
+    """Make `forward` use cast copies of the weights, except those of the modules in `apart`."""
     others = {inner for outer in apart for inner in outer.modules()}
     owners, forward = [owner for owner in module.modules() if owner not in others], module.forward
 

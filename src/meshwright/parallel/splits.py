@@ -11,6 +11,8 @@ from meshwright.runtime.mesh import Axis
 
 @dataclass(frozen=True)
 class Cut:
+    """A rank's part of a parameter begins at `start` along `dim`, whose full size is `whole`."""
+
     axis: str
     dim: int
     start: int

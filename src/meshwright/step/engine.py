@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.profiler import record_function
 
 from meshwright.config.batches import plan_batches
-from meshwright.data.batches.loader import Batch, Loader, sequential_indices, training_indices
+from meshwright.data.batches.loader import Batch, Loader, map_batch, training_indices
 from meshwright.data.batches.order import DataOrder, Position
 from meshwright.errors import InputError
 from meshwright.job.build import build_model
@@ -20,9 +21,10 @@ from meshwright.optim.norm import sum_of_squares
 from meshwright.optim.optimizers import Optimizers
 from meshwright.parallel.parameters import gradient_of
 from meshwright.runtime.session import Runtime
-from meshwright.step.passes import Passes
+from meshwright.step.executor import Executor
+from meshwright.step.task_calls import Outcome, TaskCalls
 from meshwright.step.totals import DeviceTotals, Totals
-from meshwright.tasks.task import Task
+from meshwright.tasks.task import Context, Mode, Task
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class Progress:
 
 
 class Engine:
-    """Every method is a collective call."""
+    """It trains the job's model a step at a time. Every method is a collective call."""
 
     def __init__(self, resolved: Resolved, runtime: Runtime) -> None:
         self.resolved, self.config, self.runtime = resolved, resolved.config, runtime
@@ -50,11 +52,11 @@ class Engine:
             self.optimizers = Optimizers(
                 stages, self.config, runtime, resolved.total_steps, code.optimizer, code.schedule
             )
-        reference = self.reference_origin = None
+        self.executor = Executor(self.model, runtime, train.recompute)
+        self._reference = self.reference_origin = None
         if type(self.task).reference is not Task.reference:
-            copy, self.reference_origin = build_reference(resolved, runtime)
-            reference = Passes(resolved, copy, self.task, runtime)
-        self.passes = Passes(resolved, self.model, self.task, runtime, reference)
+            frozen, self.reference_origin = build_reference(resolved, runtime)
+            self._reference = Executor(frozen, runtime)
         self.metrics = MetricSet(self.task.metrics(), runtime.device)
         self._buffers_before: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.progress = Progress((0,) * len(resolved.datasets.sources))
@@ -68,9 +70,9 @@ class Engine:
             min(train.global_batch_size, self.resolved.total_samples - done * train.global_batch_size)
             for done in range(self.progress.step, last_step)
         )
-        return self._loader(datasets.sources).batches(training_indices(order, self.progress.position, sizes))
+        return self.loader(datasets.sources).batches(training_indices(order, self.progress.position, sizes))
 
-    def _loader(self, sources: Sequence[Any]) -> Loader:
+    def loader(self, sources: Sequence[Any]) -> Loader:
         return Loader(
             self.resolved.datasets,
             sources,
@@ -81,13 +83,41 @@ class Engine:
             partial(self.model.provider.prepare_inputs, runtime=self.runtime),
         )
 
+    def run(self, batch: Batch, step: int, mode: Mode, metrics: MetricSet) -> Outcome:
+        """Run the task on a batch. Training leaves the gradients of Σ loss·weight on the parameters."""
+        whole = Context(
+            step, self.resolved.total_steps, mode, self.runtime, metrics.tree, batch.data, batch.real
+        )
+        calls = TaskCalls(self.task, self.model, batch, whole, metrics, self.config.train.seed)
+        count = len(batch.micro_batches)
+        with torch.set_grad_enabled(mode == "train"):
+            calls.before_batch()
+            if self._reference is not None:
+                with record_function("reference"):
+                    self._reference.forward(partial(calls.reference, self._reference.model), count)
+            if mode == "train":
+                call_stage = partial(calls.call_stage, self.model)
+                self.executor.train(calls.forward, call_stage, count, partial(self._shapes, batch))
+            else:
+                self.executor.forward(calls.forward, count)
+            calls.after_batch()
+        return calls.outcome
+
+    def _shapes(self, batch: Batch) -> tuple[Any, ...]:
+        """The key of a pipeline's schedule. Ranks that share FSDP units must build a new one together."""
+        shapes: list[Any] = []
+        map_batch(lambda tensor: shapes.append((tensor.shape[1:], tensor.dtype)), batch.data)
+        if self.resolved.datasets.corpus is not None:
+            return tuple(shapes)
+        return tuple(self.runtime.all_gather_objects(tuple(shapes)))  # A collate may pad differently.
+
     def compute_gradients(self, batch: Batch, flags: Callable[[], Sequence[bool]] = tuple) -> DeviceTotals:
         """Queue forward, backward, and the step's one exchange of numbers, which also carries the `flags`."""
         step, weights, runtime = self.progress.step + 1, self.model.weights, self.runtime
         self._buffers_before = [
             (s.local, s.local.clone()) for s in weights.buffers if s.name not in weights.transient
         ]
-        outcome = self.passes.run(batch, step, "train", self.metrics)
+        outcome = self.run(batch, step, "train", self.metrics)
         weights.collect_gradients()
         is_logged = step % self.config.log.every == 0 or step == self.resolved.total_steps
         return DeviceTotals(
@@ -144,40 +174,6 @@ class Engine:
         return "; ".join(
             f"sequences {indices} of {getattr(sources[source], 'name', 'the dataset')}"
             for source, indices in by_source.items()
-        )
-
-    def evaluate(self, interrupts: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
-        """The loss and metrics of each held-out set, with every sample counted once.
-
-        None if `interrupts`, which is asked before each batch and must answer alike on all ranks.
-        """
-        values, all_sets = dict[str, float](), torch.zeros(2, dtype=torch.float64)
-        for name, dataset in self.resolved.datasets.eval.items():
-            metrics = MetricSet(self.task.metrics(), self.runtime.device)
-            sums = torch.zeros(4, dtype=torch.float64, device=self.runtime.device)
-            for batch in self._in_order(dataset):
-                if interrupts():
-                    return None
-                sums += self.passes.run(batch, self.progress.step, "evaluate", metrics).sums
-            loss_and_weight = self.runtime.all_reduce(sums, "sum").cpu()[[0, 2]]
-            all_sets += loss_and_weight
-            found = metrics.compute(metrics.reduce(self.runtime.mesh.world.group).cpu())
-            found = merged({"loss": (loss_and_weight[0] / loss_and_weight[1]).item()}, found)
-            values |= {f"eval/{name}/{key}" if name else f"eval/{key}": value for key, value in found.items()}
-        return {"eval/loss": (all_sets[0] / all_sets[1]).item(), **values} if values else {}
-
-    def predict(self, dataset: Any) -> list[Any]:
-        """Each sample's output once, in order, on every rank."""
-        outputs, metrics = [], MetricSet(self.task.metrics(), self.runtime.device)
-        for batch in self._in_order(dataset):
-            mine = self.passes.run(batch, self.progress.step, "predict", metrics).predictions
-            by_place = dict(entry for entries in self.runtime.all_gather_objects(mine) for entry in entries)
-            outputs += [by_place[place] for place in range(len(by_place))]
-        return outputs
-
-    def _in_order(self, dataset: Any) -> Iterator[Batch]:
-        return self._loader([dataset]).batches(
-            sequential_indices(len(dataset), self.config.train.global_batch_size)
         )
 
 

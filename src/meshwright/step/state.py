@@ -15,6 +15,7 @@ from meshwright.runtime.private import map_tensors
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.step.engine import Engine
+from meshwright.step.task_calls import reports_loss
 
 logger = logging.getLogger(__name__)
 _ADAMW_KEYS = frozenset({"step", "exp_avg", "exp_avg_sq"})
@@ -39,7 +40,7 @@ def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], TrainerStat
     with runtime.raise_on_all_ranks():
         shards = keyed(kept) + [_optimizer_shard(*entry) for entry in engine.optimizers.state()]
 
-    reports = engine.passes.counts and runtime.mesh.dp.rank == 0
+    reports = reports_loss(runtime) and runtime.mesh.dp.rank == 0
     mine = [map_tensors(lambda t: t.detach().cpu(), engine.task.state_dict())] if reports else []
     (task,) = (state for states in runtime.all_gather_objects(mine) for state in states)
     pending = engine.metrics.reduce(runtime.mesh.world.group).cpu()

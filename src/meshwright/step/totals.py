@@ -13,13 +13,26 @@ from meshwright.runtime.session import Runtime
 from meshwright.runtime.transfer import Download, upload
 
 
-class _Sums(NamedTuple):
-    """The numbers at the head of the all-reduce."""
+class LossSums(NamedTuple):
+    """Sums over micro-batches. They are kept and sent as one float64 tensor, in this order."""
 
     loss: Tensor
+    """Σ loss·weight"""
     aux: Tensor
     weight: Tensor
     micro_batches_with_aux: Tensor
+
+    @classmethod
+    def zeros(cls, device: torch.device) -> Tensor:
+        return torch.zeros(len(cls._fields), dtype=torch.float64, device=device)
+
+    def mean(self) -> float:
+        return (self.loss / self.weight).item()
+
+
+class _StepSums(NamedTuple):
+    """The numbers that follow the `LossSums` in the all-reduce."""
+
     squares: Tensor
     tokens: Tensor
     rate: Tensor
@@ -63,40 +76,43 @@ class DeviceTotals:
         counts: Tensor | None,
         metrics: Tensor | None,
     ) -> None:
-        """`losses` is `Outcome.sums`. `rate` is None on a rank whose stages have no default learning rate."""
+        """`losses` holds the `LossSums`. `rate` is None if this rank has no default learning rate."""
         mesh = runtime.mesh
         gives_rate = rate is not None and mesh.dp.rank == mesh.sequence.rank == 0  # One for each stage.
         known = torch.tensor([tokens, rate if gives_rate else 0, gives_rate, *flags], dtype=torch.float64)
         counted = [] if counts is None else [counts.flatten()]
         numbers = torch.cat([losses, squares[None], upload(known, runtime.device), *counted])
         numbers = runtime.all_reduce(numbers, "sum")
-        head, raised, summed = numbers.tensor_split([len(_Sums._fields), len(_Sums._fields) + len(flags)])
-        sums = _Sums(*head)
+        sizes = [len(LossSums._fields), len(_StepSums._fields), len(flags)]
+        losses, others, raised, summed = numbers.split([*sizes, len(numbers) - sum(sizes)])
+        weight, squares = LossSums(*losses).weight, _StepSums(*others).squares
         # Ranks along tp and cp each added the same loss.
-        self.scale = torch.where(sums.weight != 0, 1 / (sums.weight * mesh.sequence.size), 0)
-        """Turns the summed gradients into those of the mean loss. 0 if the batch has no weight."""
-        self.grad_norm = torch.where(sums.weight != 0, sums.squares.sqrt() * self.scale, 0)
+        self.scale = torch.where(weight != 0, 1 / (weight * mesh.sequence.size), 0)
+        """The factor from the summed gradients to those of the mean loss, or 0 if the batch has no weight."""
+        self.grad_norm = torch.where(weight != 0, squares.sqrt() * self.scale, 0)
         self.applies = self.grad_norm.isfinite() & (self.scale != 0)
         self._rate = rate
         summed_counts = None if counts is None else summed.view(counts.shape)
-        self._download = Download([head, self.grad_norm, self.applies, raised, summed_counts, metrics])
+        self._download = Download(
+            [losses, others, self.grad_norm, self.applies, raised, summed_counts, metrics]
+        )
 
     def gradient_factor(self, max_norm: float) -> Tensor:
-        """What both averages the summed gradients and clips them. A `max_norm` of 0 does not clip."""
+        """The factor that averages the summed gradients and clips them. A `max_norm` of 0 does not clip."""
         return self.scale * (max_norm / (self.grad_norm + 1e-6)).clamp(max=1) if max_norm else self.scale
 
     @cached_property
     def on_host(self) -> Totals:
         """The step's one read. It waits for backward, but not for an update that was queued since."""
-        head, grad_norm, applies, raised, counts, metrics = self._download.wait()
-        loss, aux, weight, with_aux, _, tokens, rates, raters = head.tolist()
+        losses, others, grad_norm, applies, raised, counts, metrics = self._download.wait()
+        sums, step = LossSums(*losses), _StepSums(*others)
         return Totals(
-            loss=loss / weight if weight else math.nan,
-            aux_loss=aux / weight if with_aux and weight else None,
+            loss=sums.mean() if sums.weight else math.nan,
+            aux_loss=float(sums.aux / sums.weight) if sums.micro_batches_with_aux and sums.weight else None,
             grad_norm=grad_norm.item(),
             is_applied=bool(applies),
-            tokens=int(tokens),
-            lr=rates / max(raters, 1) if self._rate is None else self._rate,
+            tokens=int(step.tokens),
+            lr=float(step.rate / step.ranks_with_rate.clamp(min=1)) if self._rate is None else self._rate,
             flags=[count > 0 for count in raised.tolist()],
             counts=counts,
             metrics=metrics,

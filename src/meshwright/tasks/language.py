@@ -16,8 +16,11 @@ _KEYS = ("input_ids", "position_ids", "attention_mask", "targets")
 
 
 class LanguageTask(Task):
-    """Takes batches with `input_ids`, and optionally `position_ids`, `attention_mask`, and either `targets`
-    (what each position must predict) or Transformers' `labels`. The weight is the supervised tokens."""
+    """Next-token prediction, weighted by the supervised tokens.
+
+    A batch has `input_ids`, and optionally `position_ids`, `attention_mask`, and either `targets` (what each
+    position must predict) or Transformers' `labels`.
+    """
 
     def inputs(self, batch: Any, context: Context) -> dict[str, Any]:
         # Arrays stay on the host, where the model works out which tokens to compute; FSDP would move tensors.
@@ -52,7 +55,7 @@ class LanguageTask(Task):
 
 
 class LogitsTask(LanguageTask):
-    """The same for a user's own causal model, which maps `input_ids` to logits."""
+    """The built-in task for a user's own causal model, which maps `input_ids` to logits."""
 
     def inputs(self, batch: Any, context: Context) -> Any:
         inputs = super().inputs(batch, context)

@@ -10,6 +10,8 @@ from meshwright.errors import InputError
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.transfer import upload
 
+Mode = Literal["train", "evaluate", "predict"]
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -20,7 +22,7 @@ class Loss:
     weight: Tensor | float | None = None
     """What `value` is a mean of, such as tokens. By default each real row counts once."""
     aux: Tensor | None = None
-    """Shaped and weighted like `value`, and minimised with it, but logged apart as `aux_loss`."""
+    """A second term with the shape and weight of `value`. It is minimised too, and logged as `aux_loss`."""
 
 
 @dataclass(eq=False)
@@ -28,9 +30,9 @@ class Context:
     """What a task sees of the run, for one micro-batch; in `before_batch` and `after_batch`, for all."""
 
     step: int
-    """Counted from 1. During an evaluation, the last step taken."""
+    """The step, counted from 1. During an evaluation it is the last step taken."""
     total_steps: int
-    mode: Literal["train", "evaluate", "predict"]
+    mode: Mode
     runtime: Runtime
     metrics: Any
     """The tree that `Task.metrics` returned."""
@@ -38,11 +40,13 @@ class Context:
     """The batch as it is on the host, where reading a value does not make the device wait."""
     _real: Tensor = field(repr=False)
     scratch: dict[str, Any] = field(default_factory=dict)
-    """The task's own. Tensors with one entry a row are cut from the batch's scratch for each micro-batch's,
-    and what the micro-batches add is joined again for `after_batch`."""
+    """The task's own values. A tensor with one entry a row is cut from the batch's scratch for each
+    micro-batch, and what the micro-batches add is joined again for `after_batch`."""
     reference: Any = None
     """What `Task.reference` kept of this micro-batch."""
     saw_real: bool = field(default=False, repr=False)
+    """Whether the task has read `real` or `real_rows` for this micro-batch. If it has not, a loss that is one
+    number must include any filler rows, and is refused."""
 
     @property
     def real(self) -> Tensor:
@@ -58,17 +62,17 @@ class Context:
 
 
 class Task:
-    """Subclass it and define `loss`. A task never needs to know the layout."""
+    """Subclass `Task` and define `loss`. A task never needs to know the layout."""
 
     def inputs(self, batch: Any, context: Context) -> Any:
-        """A dict of keyword arguments, a tuple of positional ones, or one tensor. By default, the batch.
+        """The model's arguments, as a dict, a tuple or one tensor. By default they are the batch.
 
         Under a pipeline every stage gets the keyword arguments, and the first the positional ones.
         """
         return batch
 
     def loss(self, outputs: Any, batch: Any, context: Context) -> Loss | Tensor:
-        """Runs where the model's last stage does."""
+        """The micro-batch's loss. It is called on the ranks that hold the model's last stage."""
         raise InputError(f"{type(self).__name__} must define loss(outputs, batch, context).")
 
     def predict(self, outputs: Any, batch: Any, context: Context) -> Any:
@@ -83,14 +87,14 @@ class Task:
         return outputs
 
     def metrics(self) -> Any:
-        """New `Metric`s in a tree of dicts and lists. Called for training, and for each evaluation."""
+        """New `Metric`s in a tree of dicts and lists. Training and each evaluation get their own."""
         return {}
 
     def before_batch(self, batch: Any, context: Context) -> None:
-        """Before the micro-batches, with this rank's whole share of the step."""
+        """It is called before the micro-batches, with this rank's whole share of the step."""
 
     def after_batch(self, batch: Any, context: Context) -> None:
-        """After the micro-batches, where the last stage runs."""
+        """It is called after the micro-batches, on the ranks that hold the last stage."""
 
     def tokens(self, batch: Any) -> Tensor | None:
         """Each row's tokens, from the batch on the host. None counts a row as one."""
@@ -102,4 +106,4 @@ class Task:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called on every rank, with the state of the first rank that computes the loss."""
+        """It is called on every rank, with the state of the first rank that computes the loss."""

@@ -14,6 +14,7 @@ from meshwright.errors import RunError
 from meshwright.guards.guard import Guard
 from meshwright.observe.profiler import Profiler
 from meshwright.step.engine import Engine
+from meshwright.step.evaluate import evaluate
 from meshwright.step.state import capture
 from meshwright.train.garbage import collect_garbage, collector_paused
 from meshwright.train.reporting import Reporter
@@ -76,7 +77,7 @@ class Loop:
         preempted, by_time = totals.flags
         if self._evaluates(step):
             with self._phase(step, "evaluation"):
-                evaluated = engine.evaluate(lambda: self._interrupts_evaluation(step))
+                evaluated = evaluate(engine, lambda: self._interrupts_evaluation(step))
             if evaluated is None:
                 logger.warning("Step %d is not evaluated, so that it is saved in time.", step)
                 preempted = True

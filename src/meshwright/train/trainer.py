@@ -28,6 +28,7 @@ from meshwright.observe.trackers import Tracker, Trackers
 from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
 from meshwright.runtime.session import Runtime, start_runtime
 from meshwright.step.engine import Engine
+from meshwright.step.evaluate import evaluate, predict
 from meshwright.step.state import Start, restore, saves_frozen, whole_weights
 from meshwright.tasks.task import Task
 from meshwright.train.loop import Loop, Result
@@ -134,14 +135,14 @@ class Trainer:
         """The loss and the task's metrics on the held-out data, as `eval/...`."""
         if not self._resolved.datasets.eval:
             raise InputError("There is nothing to evaluate on: give data.eval or data.eval_fraction.")
-        return self._ready().evaluate() or {}
+        return evaluate(self._ready()) or {}
 
     def predict(self, dataset: Any = None) -> list[Any]:
         """`Task.predict` for each sample, in order, on every rank. By default, of the first held-out set."""
         sets = self._resolved.datasets.eval if dataset is None else from_user(Data(eval=dataset)).eval
         if not sets:
             raise InputError("There is nothing to predict on: give a dataset, or held-out data.")
-        return self._ready().predict(next(iter(sets.values())))
+        return predict(self._ready(), next(iter(sets.values())))
 
     def load(self, path: str | Path) -> None:
         """Take the weights of a checkpoint, or of a run's newest, for `evaluate` and `predict`."""

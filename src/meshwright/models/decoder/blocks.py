@@ -33,7 +33,7 @@ class Block(nn.Module):
 
     @property
     def _attends_apart(self) -> bool:
-        """In one graph, Inductor fuses the two norms' backward, and so undoes the overlaps of tp and cp."""
+        """Whether attention is its own graph. In a larger one, Inductor undoes the overlaps of tp and cp."""
         return self.context.mesh.sequence.size > 1
 
     def attend(self, x: Tensor, at: Positions, cache: KeyValues | None) -> Tensor:
@@ -66,7 +66,7 @@ class SparseBlock(Block):
         self.mlp = SparseFeedForward(arch, context, biased)
 
     def traced_parts(self, recompute: str) -> list[Part]:
-        """Between them tokens are exchanged and FSDP gathers the experts, neither of which can be traced."""
+        """Between these parts tokens are exchanged and FSDP gathers the experts, which cannot be traced."""
         if self.context.mesh.stage.size == 1:
             return [(self, "forward")]
         first = ["attend", "route"] if self._attends_apart else ["attend_and_route"]

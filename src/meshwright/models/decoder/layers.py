@@ -130,7 +130,7 @@ class Attention(nn.Module):
         self.kv_of_head = mine[:1] if mine[0] == mine[-1] else mine
 
     def forward(self, x: Tensor, at: Positions, cache: KeyValues | None = None) -> Tensor:
-        """Returns this rank's part of a sum over `tp`, without `o_proj`'s bias."""
+        """Return this rank's part of a sum over `tp`, without `o_proj`'s bias."""
         context, kernels = self.context, self.context.kernels
         entering = context.tp.enter(x)
         layers = self.q_proj, self.k_proj, self.v_proj, self.o_proj
@@ -151,7 +151,7 @@ class Attention(nn.Module):
         return context.product(out.flatten(1), self.o_proj, late_o)
 
     def _heads(self, x: Tensor, layer: nn.Linear, late: LateGradient | None) -> Tensor:
-        """[tokens, heads, dim]"""
+        """The layer's output as [tokens, heads, dim]."""
         return add_bias(self.context.product(x, layer, late), layer).unflatten(1, (-1, self.head_dim))
 
 
@@ -169,7 +169,7 @@ class FeedForward(nn.Module):
         split_row_weights(self.down_proj, self.context.tp.axis)
 
     def forward(self, x: Tensor, at: Positions, late_down: LateGradient | None) -> Tensor:
-        """The caller has deferred the gradient of `down_proj`, at an earlier collective."""
+        """`late_down` defers the gradient of `down_proj` to a collective that came before this call."""
         context = self.context
         entering = context.tp.enter(x)
         late_gate, late_up = [

@@ -29,7 +29,7 @@ class Body(nn.Module):
 
 
 class Decoder(nn.Module):
-    """With tied embeddings there is no `lm_head`: the last stage holds `model.embed_tokens` too."""
+    """One stage. With tied embeddings the last one holds `model.embed_tokens`, and has no `lm_head`."""
 
     adaptable = ("*_proj",)
     """The layers whose adapters `forward` applies."""

@@ -9,14 +9,14 @@ from meshwright.models.spec.architecture import Rope
 
 
 def frequencies(rope: Rope, head_dim: int) -> tuple[Tensor, float]:
-    """Radians a position for each pair of features, on the host, and the factor on cos and sin."""
+    """Each pair of features' angle for one position, on the host, and the factor on cos and sin."""
     base = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2, device="cpu").float() / head_dim)
     context = rope.original_max_position_embeddings
     if rope.rope_type == "default":
         return base, 1.0
     if rope.rope_type == "linear":
         return base / rope.factor, 1.0
-    # Both other kinds keep the fast frequencies, divide the slow ones by the factor, and blend in between.
+    # Llama 3 and YaRN keep the fast frequencies, divide the slow ones by the factor, and blend in between.
     if rope.rope_type == "llama3":
         turns = context * base / (2 * math.pi)
         kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)

@@ -6,7 +6,7 @@ from meshwright.errors import InputError
 
 
 def require_padding_last(attention_mask: Any) -> None:
-    """Padding that comes last is seen by no real token. The mask is an array or a tensor, or None."""
+    """Refuse padding that a real token would see. The mask is an array, a tensor or None."""
     if attention_mask is not None and ((attention_mask[:, :-1] == 0) & (attention_mask[:, 1:] != 0)).any():
         raise InputError(
             "attention_mask has padding before a real token, which only the built-in decoder can skip; "

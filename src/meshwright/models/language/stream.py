@@ -38,7 +38,7 @@ class Indices(NamedTuple):
     real: Tensor
     """Where the real tokens are in the flattened rows."""
     places: Tensor
-    """Where they are among the places of all cp ranks."""
+    """Where the real tokens are among the places of all cp ranks."""
     supervised: Tensor
     """This rank's places that have a target."""
     targets: Tensor
@@ -53,7 +53,7 @@ def on_host(*inputs: Rows | None) -> Inputs:
 
 
 class Stream:
-    """A document starts at each position 0, and at the first real token of each row."""
+    """The indices of one micro-batch. A document starts at each position 0 and at a row's first token."""
 
     def __init__(self, inputs: Inputs, vocab_size: int, mesh: Mesh, device: torch.device) -> None:
         """It does not touch the device, so that the prefetch thread can call it."""
@@ -72,7 +72,7 @@ class Stream:
         self.capacity = share_size(rows * length, mesh.cp.size, multiple)
         """The largest `size` that rows of this shape can have."""
         self.longest = max(length, multiple + 1)
-        """No span is longer: each is within a row, or is the padding."""
+        """An upper bound on a span's length, since each is within a row or is the padding."""
 
         def mine(values: np.ndarray, padding: int) -> np.ndarray:
             entries = np.full(share.size, padding, dtype=np.int64)

@@ -29,7 +29,7 @@ def _guarded_forward(
 
 
 class _WithWeights:
-    """The module, but for these weights."""
+    """A view of a module in which some weights are replaced."""
 
     def __init__(self, module: nn.Module, weights: dict[str, Any]) -> None:
         self._module, self._weights = module, weights

@@ -1,0 +1,43 @@
+"""Evaluating and predicting. Both are collective calls, and see every sample once."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from meshwright.data.batches.loader import Batch, sequential_indices
+from meshwright.observe.metrics import MetricSet
+from meshwright.step.engine import Engine, merged
+from meshwright.step.totals import LossSums
+
+
+def evaluate(engine: Engine, interrupts: Callable[[], bool] = lambda: False) -> dict[str, float] | None:
+    """The loss and metrics of each held-out set.
+
+    It returns None as soon as `interrupts` is true, which it asks before each batch. All ranks must agree.
+    """
+    runtime, values, of_sets = engine.runtime, dict[str, float](), []
+    for name, dataset in engine.resolved.datasets.eval.items():
+        metrics, sums = MetricSet(engine.task.metrics(), runtime.device), LossSums.zeros(runtime.device)
+        for batch in _in_order(engine, dataset):
+            if interrupts():
+                return None
+            sums += engine.run(batch, engine.progress.step, "evaluate", metrics).sums
+        of_sets.append(runtime.all_reduce(sums, "sum").cpu())
+        found = metrics.compute(metrics.reduce(runtime.mesh.world.group).cpu())
+        found = merged({"loss": LossSums(*of_sets[-1]).mean()}, found)
+        values |= {f"eval/{name}/{key}" if name else f"eval/{key}": value for key, value in found.items()}
+    return {"eval/loss": LossSums(*sum(of_sets)).mean(), **values} if values else {}
+
+
+def predict(engine: Engine, dataset: Any) -> list[Any]:
+    """Each sample's output, in order, on every rank."""
+    outputs, metrics = [], MetricSet(engine.task.metrics(), engine.runtime.device)
+    for batch in _in_order(engine, dataset):
+        mine = engine.run(batch, engine.progress.step, "predict", metrics).predictions
+        by_place = dict(entry for entries in engine.runtime.all_gather_objects(mine) for entry in entries)
+        outputs += [by_place[place] for place in range(len(by_place))]
+    return outputs
+
+
+def _in_order(engine: Engine, dataset: Any) -> Iterator[Batch]:
+    indices = sequential_indices(len(dataset), engine.config.train.global_batch_size)
+    return engine.loader([dataset]).batches(indices)

@@ -1,0 +1,161 @@
+"""The calls into the task and the stages for one batch, each with its own seed and its own rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from meshwright.data.batches.loader import Batch, holds_tensors, map_batch, take_rows
+from meshwright.job.build import Model
+from meshwright.observe.metrics import MetricSet
+from meshwright.runtime.seeds import seed_torch
+from meshwright.runtime.session import Runtime
+from meshwright.runtime.transfer import upload
+from meshwright.step.totals import LossSums
+from meshwright.step.weighing import weigh
+from meshwright.tasks.task import Context, Loss, Task
+
+
+def reports_loss(runtime: Runtime) -> bool:
+    """Whether this rank's losses and metrics enter the totals. Its tp and cp peers compute the same ones."""
+    layout, mesh = runtime.layout, runtime.mesh
+    return layout.rank_of_stage(layout.stage_count - 1) == mesh.pp.rank and mesh.sequence.rank == 0
+
+
+@dataclass
+class Outcome:
+    """What this rank adds to the global batch's totals."""
+
+    sums: Tensor
+    """The fields of `LossSums`."""
+    tokens: int = 0
+    predictions: list[tuple[int, Any]] = field(default_factory=list)
+    """Each sample's place in the global batch, and its output."""
+
+
+class TaskCalls:
+    """It lives for one batch. An executor calls `forward`, `reference` and `call_stage`."""
+
+    def __init__(
+        self, task: Task, model: Model, batch: Batch, whole: Context, metrics: MetricSet, seed: int
+    ) -> None:
+        """`whole` is the context of this rank's whole share of the batch."""
+        self._task, self._model, self._batch = task, model, batch
+        self._whole, self._metrics, self._seed, self._runtime = whole, metrics, seed, whole.runtime
+        self._last_stage, self._reports = whole.runtime.layout.stage_count - 1, reports_loss(whole.runtime)
+        self._data = map_batch(lambda tensor: upload(tensor, self._runtime.device), batch.data)
+        self._micro_batches: dict[int, tuple[Any, Context, Any]] = {}
+        self._given: list[dict[str, Any]] = []
+        """The scratch that each micro-batch starts with."""
+        self.outcome = Outcome(LossSums.zeros(self._runtime.device))
+
+    def before_batch(self) -> None:
+        if self._reports:
+            real, tokens = self._batch.real, self._task.tokens(self._batch.data)
+            self.outcome.tokens = int(real.sum() if tokens is None else tokens[real].sum())
+        self._enter(None, "batch")
+        self._task.before_batch(self._data, self._whole)
+        scratch, total = self._whole.scratch, self._batch.size
+        cut = {key: value for key, value in scratch.items() if holds_tensors(value)}
+        self._given = [
+            scratch | take_rows(cut, m.rows, total, strict=False) for m in self._batch.micro_batches
+        ]
+
+    def after_batch(self) -> None:
+        if self._last_stage in self._model.stages:
+            scratches = [self._micro_batches[index][1].scratch for index in sorted(self._micro_batches)]
+            sizes = [micro_batch.size for micro_batch in self._batch.micro_batches]
+            assigned = {
+                key
+                for scratch, given in zip(scratches, self._given, strict=True)
+                for key, value in scratch.items()
+                if key not in given or value is not given[key]
+            }
+            for key in assigned:
+                self._whole.scratch[key] = _join([scratch.get(key) for scratch in scratches], sizes)
+            self._enter(None, "after")
+            self._task.after_batch(self._data, self._whole)
+
+    def _enter(self, index: int | None, place: int | str) -> None:
+        """Seed the generators, alike on tp and cp peers, and tell the metrics which rows are real.
+
+        The places' names go into the seed, so a resumed run depends on them.
+        """
+        real = self._batch.real
+        real = real if index is None else real[self._batch.micro_batches[index].rows]
+        self._metrics.focus(real if self._reports else None)
+        parts = self._whole.mode, self._whole.step, self._batch.indices.first, self._runtime.mesh.dp.rank
+        seed_torch(self._runtime.device, self._seed, *parts, -1 if index is None else index, place)
+
+    def _prepared(self, index: int) -> tuple[Any, Context, Any]:
+        """A micro-batch's rows, its context and the model's inputs, which are made on first use."""
+        if index not in self._micro_batches:
+            rows, total, whole = self._batch.micro_batches[index].rows, self._batch.size, self._whole
+            data, host = take_rows(self._data, rows, total), take_rows(whole.host, rows, total)
+            scratch = dict(self._given[index])
+            context = replace(whole, host=host, _real=self._batch.real[rows], scratch=scratch, saw_real=False)
+            self._enter(index, "inputs")
+            with torch.set_grad_enabled(whole.mode == "train"):
+                inputs = map_batch(self._cast, self._task.inputs(data, context))
+                earlier = self._batch.micro_batches[index].prepared
+                inputs = self._model.provider.prepare_inputs(inputs, self._runtime, earlier)
+            self._micro_batches[index] = data, context, inputs
+        return self._micro_batches[index]
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._runtime.dtype) if tensor.is_floating_point() else tensor
+
+    def call_stage(self, model: Model, stage: int, index: int, carried: tuple[Tensor, ...]) -> Any:
+        inputs = self._prepared(index)[2]
+        keywords = inputs if isinstance(inputs, Mapping) else {}
+        positional = () if keywords is inputs else inputs if isinstance(inputs, tuple | list) else (inputs,)
+        self._enter(index, stage)
+        with record_function("forward"):
+            return model.stages[stage](*(carried if stage else positional), **keywords)
+
+    def reference(self, model: Model, stage: int, index: int, carried: tuple[Tensor, ...]) -> Any:
+        """Run one stage of the reference model, and give the last stage's outputs to the task."""
+        outputs = self.call_stage(model, stage, index, carried)
+        if stage == self._last_stage:
+            data, context, _ = self._prepared(index)
+            self._enter(index, "reference")
+            context.reference = self._task.reference(outputs, data, context)
+        return outputs
+
+    def forward(self, stage: int, index: int, carried: tuple[Tensor, ...]) -> Any:
+        """Run one stage on one micro-batch. The last stage returns Σ loss·weight."""
+        outputs = self.call_stage(self._model, stage, index, carried)
+        if stage != self._last_stage:
+            return outputs
+        data, context, _ = self._prepared(index)
+        micro_batch = self._batch.micro_batches[index]
+        self._enter(index, "loss")
+        if context.mode == "predict":
+            kept = map_batch(Tensor.cpu, self._task.predict(outputs, data, context))
+            for row, place in enumerate(micro_batch.places if self._reports else ()):
+                # A row that is only a view would be sent with the whole micro-batch.
+                mine = map_batch(torch.clone, take_rows(kept, row, micro_batch.size, strict=False))
+                self.outcome.predictions.append((place, mine))
+            return None
+        if not micro_batch.places:  # A mean over no rows is NaN, and so is its gradient.
+            map_batch(lambda t: t.register_hook(torch.zeros_like) if t.requires_grad else None, outputs)
+        loss = self._task.loss(outputs, data, context)
+        loss = loss if isinstance(loss, Loss) else Loss(loss)
+        total, aux, weight = weigh(loss, len(micro_batch.places), micro_batch.size, context.saw_real)
+        if self._reports:
+            has_aux = torch.full_like(weight, loss.aux is not None)
+            self.outcome.sums += torch.stack(LossSums(total, aux, weight, has_aux)).detach()
+        return total + aux
+
+
+def _join(parts: list[Any], sizes: list[int]) -> Any:
+    """Micro-batches' values as one tensor if each has an entry a row, and otherwise as a list."""
+    if all(
+        isinstance(p, Tensor | np.ndarray) and p.shape[:1] == (n,) for p, n in zip(parts, sizes, strict=True)
+    ):
+        return torch.cat([torch.as_tensor(part).detach() for part in parts])
+    return parts
