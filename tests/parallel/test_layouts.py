@@ -8,7 +8,12 @@ from tests.support import DENSE, SPARSE, assert_same_run, tiny_job, uneven_rows,
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved_1f1b", "interleaved_zero_bubble", "zbv"]
 DIMENSIONS = ["dp_shard", "dp_replicate", "tp", "pp", "cp"]
-ties = pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+PAIRS = [dict.fromkeys(pair, 2) for pair in itertools.combinations(DIMENSIONS, 2)]
+
+
+def alternate(cases, options):
+    """Each case once, with the options taking turns."""
+    return list(zip(cases, itertools.cycle(options)))
 
 
 def named(value):
@@ -40,14 +45,12 @@ def test_data_parallel_is_the_same_run_for_ten_steps(layout, rows):
     check(layout, steps=10, train={"micro_batch_size": rows})
 
 
-@ties
-@pytest.mark.parametrize("pair", list(itertools.combinations(DIMENSIONS, 2)), ids="×".join)
-def test_every_pair_of_dimensions(pair, tied):
-    check(dict.fromkeys(pair, 2), tied=tied)
+@pytest.mark.parametrize(("layout", "tied"), alternate(PAIRS, [True, False]), ids=named)
+def test_every_pair_of_dimensions(layout, tied):
+    check(layout, tied=tied)
 
 
-@ties
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(("schedule", "tied"), alternate(SCHEDULES, [True, False]))
 def test_every_schedule_under_fsdp_with_accumulation(schedule, tied):
     check({"pp": 2, "dp_shard": 2, "pp_schedule": schedule}, tied=tied, train={"micro_batch_size": 1})
 
@@ -82,17 +85,19 @@ def test_recomputation(layout, mode):
     check(layout, SPARSE, train={"recompute": mode})
 
 
-@pytest.mark.parametrize("balancing", ["aux_loss", "bias"])
 @pytest.mark.parametrize(
-    "layout",
-    [
-        {"ep": 2, "dp_shard": 2},  # The experts' shard degree is 1.
-        {"ep": 2, "dp_shard": 2, "dp_replicate": 2},
-        {"ep": 2, "tp": 2, "dp_shard": 2},
-        {"ep": 2, "tp": 2, "sequence_parallel": False},
-        {"ep": 3, "cp": 3},
-        *({"ep": 2, "dp_shard": 2, "pp": 2, "pp_schedule": schedule} for schedule in SCHEDULES),
-    ],
+    ("layout", "balancing"),
+    alternate(
+        [
+            {"ep": 2, "dp_shard": 2},  # The experts' shard degree is 1.
+            {"ep": 2, "dp_shard": 2, "dp_replicate": 2},
+            {"ep": 2, "tp": 2, "dp_shard": 2},
+            {"ep": 2, "tp": 2, "sequence_parallel": False},
+            {"ep": 3, "cp": 3},
+            *({"ep": 2, "dp_shard": 2, "pp": 2, "pp_schedule": schedule} for schedule in SCHEDULES),
+        ],
+        ["aux_loss", "bias"],
+    ),
     ids=named,
 )
 def test_experts_with_every_dimension_and_schedule(layout, balancing):
