@@ -7,17 +7,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
 
 from meshwright.config.patterns import check_matched, matches
 from meshwright.errors import InputError
 from meshwright.parallel import blocks
-from meshwright.parallel.fsdp import check_shardable, reshard, units, untied
+from meshwright.parallel.fsdp import check_shardable, precision_policy, reshard, shard_model
 from meshwright.parallel.precision import compute_in, keep_statistics_exact
 from meshwright.runtime.device import is_accelerator
 from meshwright.runtime.environment import find_place
 from meshwright.runtime.mesh import build_mesh
-from meshwright.runtime.private import map_tensors, reduce_unused_weights
+from meshwright.runtime.private import map_tensors
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.transfer import upload
 
@@ -61,18 +61,10 @@ def wrap_model(
 
     if runtime.is_distributed:
         _take_main_ranks_values(model, runtime)
-        pinned = is_accelerator(runtime.device)
-        options: dict[str, Any] = {
-            "mesh": _mesh(replicas, runtime),
-            "mp_policy": MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False),
-            "offload_policy": CPUOffloadPolicy(pinned) if cpu_offload else OffloadPolicy(),
-        }
         frees = strategy != "shard_grad_op" and runtime.layout.reshard_after_forward is not False
-        for block in untied(chosen, model):
-            fully_shard(block, reshard_after_forward=frees, **options)
-        fully_shard(model, reshard_after_forward=False, **options)  # Backward starts with the root's weights.
-        for unit in units(model):
-            reduce_unused_weights(unit)
+        mesh, policy = _mesh(replicas, runtime), precision_policy(param_dtype, reduce_dtype)
+        offload = CPUOffloadPolicy(is_accelerator(runtime.device)) if cpu_offload else OffloadPolicy()
+        shard_model(model, chosen, frees, mesh=mesh, mp_policy=policy, offload_policy=offload)
         model.register_forward_hook(_reshard_without_backward)
     else:
         model.to(runtime.device)

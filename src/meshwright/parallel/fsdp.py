@@ -3,11 +3,11 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
@@ -24,30 +24,37 @@ def shard_stage(stage: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime)
     if mesh.dense is None and not (experts and mesh.experts):
         return
     check_shardable(stage)
-    policy = MixedPrecisionPolicy(
-        runtime.dtype, getattr(torch, layout.reduce_dtype), cast_forward_inputs=False
-    )
-    plain = set() if mesh.experts else {p for module in experts for p in module.parameters()}
-
-    def shard(module: nn.Module, over: DeviceMesh, reshard: bool, **options: Any) -> None:
-        fully_shard(module, mesh=over, mp_policy=policy, reshard_after_forward=reshard, **options)
-
+    policy = precision_policy(runtime.dtype, getattr(torch, layout.reduce_dtype))
+    frees = reshards(runtime)
     if mesh.experts is not None:
+        shard = partial(fully_shard, mesh=mesh.experts, mp_policy=policy, reshard_after_forward=frees)
         for module in experts:
-            shard(module, mesh.experts, reshards(runtime), shard_placement_fn=_even_dim(mesh.edp_shard.size))
+            shard(module, shard_placement_fn=_even_dim(mesh.edp_shard.size))
+    expert_weights = {p for module in experts for p in module.parameters()}
     if mesh.dense is not None:
-        for block in untied(blocks, stage):
-            shard(block, mesh.dense, reshards(runtime), ignored_params=plain)
-        shard(stage, mesh.dense, False, ignored_params=plain)  # Backward starts with the root's weights.
-    elif mesh.experts is not None:  # An empty root, through which a pipeline drives the experts' units.
-        sharded = {p for module in experts for p in module.parameters()}
-        shard(stage, mesh.experts, False, ignored_params=set(stage.parameters()) - sharded)
+        plain = set() if mesh.experts else expert_weights
+        shard_model(stage, blocks, frees, mesh=mesh.dense, mp_policy=policy, ignored_params=plain)
+    else:  # An empty root, through which a pipeline drives the experts' units.
+        plain = set(stage.parameters()) - expert_weights
+        shard_model(stage, [], False, mesh=mesh.experts, mp_policy=policy, ignored_params=plain)
     if mesh.ep.size > 1:
         _prefetch_in_forward(stage, blocks)
     for unit in units(stage):
         unit.set_gradient_divide_factor(1)
         unit.set_force_sum_reduction_for_comms(True)
+
+
+def shard_model(model: nn.Module, blocks: Sequence[nn.Module], reshards_blocks: bool, **options: Any) -> None:
+    """Make an FSDP unit of each block, and one of the rest. The `options` go to `fully_shard`."""
+    for block in _untied(blocks, model):
+        fully_shard(block, reshard_after_forward=reshards_blocks, **options)
+    fully_shard(model, reshard_after_forward=False, **options)  # Backward starts with the root's weights.
+    for unit in units(model):
         reduce_unused_weights(unit)
+
+
+def precision_policy(param_dtype: torch.dtype, reduce_dtype: torch.dtype) -> MixedPrecisionPolicy:
+    return MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False)
 
 
 def _prefetch_in_forward(stage: nn.Module, blocks: Sequence[nn.Module]) -> None:
@@ -72,7 +79,7 @@ def reshards(runtime: Runtime) -> bool:
     return runtime.layout.pp == 1 and runtime.layout.reshard_after_forward is not False
 
 
-def untied(blocks: Sequence[nn.Module], model: nn.Module) -> list[nn.Module]:
+def _untied(blocks: Sequence[nn.Module], model: nn.Module) -> list[nn.Module]:
     """The blocks that share no weight with anything outside. A tie must lie within one unit."""
 
     def uses(module: nn.Module) -> Counter[nn.Parameter]:
