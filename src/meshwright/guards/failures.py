@@ -4,10 +4,8 @@ import contextlib
 import json
 import os
 import re
-import signal
 import time
 import traceback
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -15,9 +13,6 @@ from typing import Literal
 from meshwright.config import Config
 from meshwright.errors import InputError, RunError
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-EXITS_AFTER_TRAINING = ContextVar("EXITS_AFTER_TRAINING", default=False)
-"""Set by the launcher. A repeated signal must then not kill a rank between its save and its exit."""
 NO_PROGRESS = "No progress"
 """How the report of a hang begins."""
 _OUT_OF_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator: (can't allocate|not enough) memory")

@@ -1,14 +1,9 @@
-"""What stops a run early: signals, Slurm's time limit, hangs, failures and gradients that are not finite."""
+"""Watching over a run from inside a rank: requests to stop, hangs, failures and skipped steps."""
 
 import contextlib
-import logging
-import math
-import os
 import shutil
 import signal
-import subprocess
 import threading
-import time
 import traceback
 import uuid
 from pathlib import Path
@@ -16,25 +11,22 @@ from typing import Self
 
 from meshwright.config import Config
 from meshwright.config.paths import expanded
-from meshwright.config.slurm import slurm_seconds
 from meshwright.errors import InputError, RunError
 from meshwright.guards import failures
+from meshwright.guards.signals import StopRequests, blocking, handling_stop_signals
 from meshwright.guards.watchdog import SETUP, Watchdog, remove_boards
 from meshwright.runtime import recorder
 from meshwright.runtime.session import Runtime
 
-logger = logging.getLogger(__name__)
 MAX_SKIPPED_STEPS = 5
 
 
 class Guard:
-    """Watches over a run from inside one rank. Entering is collective; nothing else is."""
+    """Entering a guard is a collective call. No other method communicates."""
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         self._config, self._runtime = config, runtime
-        self._signals: list[int] = []
-        self._deadline = math.inf
-        self._announced = False
+        self._requests = StopRequests()
         self._skipped = 0
         self._resources = contextlib.ExitStack()
 
@@ -43,11 +35,8 @@ class Guard:
         if runtime.gloo_failure is not None:
             raise RunError(f"Saving needs gloo between all ranks. {runtime.gloo_failure}")
         with contextlib.ExitStack() as resources:
-            for number in failures.STOP_SIGNALS if in_main_thread else ():
-                previous = signal.signal(number, self._on_signal)
-                if failures.EXITS_AFTER_TRAINING.get() and number != signal.SIGINT:
-                    previous = signal.SIG_IGN
-                resources.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
+            if in_main_thread:
+                resources.enter_context(handling_stop_signals(self._requests.on_signal))
             token = runtime.all_gather_objects(uuid.uuid4().hex[:8])[0]
             board = expanded(self._config.run.dir).absolute() / "logs" / f".watch-{token}"
             dumps = None
@@ -62,8 +51,7 @@ class Guard:
             if in_main_thread:
                 # Slurm warns a task's children too. They inherit this mask, and so live on;
                 # the watchdog's thread, which is older than the mask, still takes the signal for us.
-                mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
-                resources.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+                resources.enter_context(blocking({signal.SIGUSR1}))
             self._resources = resources.pop_all()
         return self
 
@@ -81,24 +69,13 @@ class Guard:
     @property
     def stop_requested(self) -> bool:
         """Whether this rank wants the run to save and stop. The ranks must agree before they act on it."""
-        if self._signals or signal.SIGUSR1 in signal.sigpending():
-            cause = f"Got {signal.Signals(self._signals[0] if self._signals else signal.SIGUSR1).name}"
-        elif time.monotonic() >= self._deadline:
-            cause = "Slurm's time limit is near"
-        else:
-            return False
-        if not self._announced:
-            hint = " A second Ctrl-C stops at once." if signal.SIGINT in self._signals else ""
-            logger.warning("%s: saving after this step, then stopping.%s", cause, hint)
-            self._announced = True
-        return True
+        return self._requests.any()
 
     def phase(self, step: int, name: str) -> None:
         """Note what this rank begins, for the report of a hang or a failure."""
         if self._watchdog.phase == SETUP != name and self._runtime.is_main_process:
             remove_boards(self._watchdog.board.parent, but=self._watchdog.board)  # The folder is ours by now.
-            if "SLURM_JOB_ID" in os.environ:
-                self._deadline = _slurm_time_left() + time.monotonic() - self._config.slurm.margin_sec
+            self._requests.watch_slurm(self._config.slurm.margin_sec)
         self._watchdog.advance(step, name)
 
     def check_step(self, step: int, applied: bool) -> None:
@@ -108,11 +85,6 @@ class Guard:
                 f"The gradient was not finite in {self._skipped} steps in a row, up to step {step}. None of "
                 "them was applied. Check the data that the log names, or lower optimizer.lr."
             )
-
-    def _on_signal(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and number in self._signals:
-            raise KeyboardInterrupt
-        self._signals.append(number)
 
     def _explain(self, error: Exception) -> Exception:
         """The error that the user should see. Each rank's own traceback goes to its log."""
@@ -132,18 +104,3 @@ class Guard:
         summary = f"{who} failed {where}: {type(error).__name__}: {error}"
         watchdog.claim(str(error) if isinstance(error, RunError) else summary)
         return error
-
-
-def _slurm_time_left() -> float:
-    job, nodes = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_JOB_NODELIST", "?")
-    logger.info("Slurm job %s on %s, restart %s.", job, nodes, os.environ.get("SLURM_RESTART_COUNT", 0))
-    if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdecimal():  # Slurm 23.02 and later.
-        return int(end) - time.time()
-    command = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
-    try:
-        left = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        logger.warning("squeue does not give the job's time limit: only a signal will stop it in time.")
-        return math.inf
-    seconds = slurm_seconds(left.strip())
-    return math.inf if seconds is None else seconds

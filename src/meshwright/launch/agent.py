@@ -13,7 +13,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,8 @@ from torch.distributed.elastic.agent.server import (
     WorkerState,
 )
 
-from meshwright.guards.failures import STOP_SIGNALS, Failure
+from meshwright.guards.failures import Failure
+from meshwright.guards.signals import STOP_SIGNALS, StopRequests, handling_stop_signals
 from meshwright.launch.nodes import Nodes
 from meshwright.launch.ranks import Rank, start_rank
 
@@ -67,26 +68,21 @@ class Agent(SimpleElasticAgent):
         """What this node's ranks returned. Raises the first failure once no restart is left."""
         return list(self.run().return_values.values())
 
-    @contextlib.contextmanager
-    def passing_on_signals(self) -> Iterator[None]:
+    def passing_on_signals(self) -> contextlib.AbstractContextManager[None]:
         """Ask the ranks to save and stop on a signal, and wait for them however long that takes."""
-        self._signals = signals = []
+        requests = StopRequests()
+        self._signals = requests.signals
 
         def on_signal(number: int, _: object) -> None:
-            if number == signal.SIGINT and number in signals:
-                raise KeyboardInterrupt
-            signals.append(number)
+            requests.on_signal(number)
             if not self._ranks:
                 raise Stopped
             if number == signal.SIGINT:
                 os.write(2, b"\nSaving, then stopping. A second Ctrl-C stops at once.\n")
-            for rank in self._ranks if len(signals) == 1 else ():
+            for rank in self._ranks if len(requests.signals) == 1 else ():
                 rank.send(signal.SIGUSR1 if number == signal.SIGINT else number)
 
-        with contextlib.ExitStack() as handlers:
-            for number in STOP_SIGNALS:
-                handlers.callback(signal.signal, number, signal.signal(number, on_signal))
-            yield
+        return handling_stop_signals(on_signal)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         group, store = worker_group, worker_group.store

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import signal
 import sys
 from collections.abc import Callable, Iterator
 
@@ -17,7 +16,8 @@ from torch.distributed.elastic.rendezvous import (
 from meshwright.config import Config
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError, RunError
-from meshwright.guards.failures import EXITS_AFTER_TRAINING, STOP_SIGNALS, Failure
+from meshwright.guards.failures import Failure
+from meshwright.guards.signals import EXITS_AFTER_TRAINING, handling_stop_signals
 from meshwright.launch.agent import Agent, Stopped
 from meshwright.launch.local import check_nproc
 from meshwright.launch.nodes import JOIN_SEC, nodes_at, nodes_in, one_node, parse_nnodes
@@ -27,11 +27,11 @@ from meshwright.runtime.environment import Place, find_place
 
 logger = logging.getLogger(__name__)
 PREEMPTED = 75
-Job = Callable[[Config], int]
+RankFunction = Callable[[Config], int]
 
 
 def run_job(
-    function: Job,
+    function: RankFunction,
     config: Config,
     *,
     nproc: int | None = None,
@@ -115,10 +115,10 @@ def _supervise(agent: Agent) -> int:
         return PREEMPTED
 
 
-def _run_here(function: Job, config: Config, place: Place) -> int:
-    with contextlib.ExitStack() as handlers:
-        for number in STOP_SIGNALS:  # Until training begins, there is nothing to save.
-            handlers.callback(signal.signal, number, signal.signal(number, lambda *_: sys.exit(PREEMPTED)))
+def _run_here(function: RankFunction, config: Config, place: Place) -> int:
+    with handling_stop_signals(
+        lambda *_: sys.exit(PREEMPTED)
+    ):  # Until training begins, nothing needs saving.
         try:
             return _as_rank(function, config)
         except Exception as error:
@@ -126,7 +126,7 @@ def _run_here(function: Job, config: Config, place: Place) -> int:
             raise
 
 
-def _as_rank(function: Job, config: Config) -> int:
+def _as_rank(function: RankFunction, config: Config) -> int:
     token = EXITS_AFTER_TRAINING.set(True)
     try:
         status = function(config)

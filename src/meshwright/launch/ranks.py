@@ -15,7 +15,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from meshwright.guards.failures import STOP_SIGNALS, Failure, aborted_by_nccl
+from meshwright.guards.failures import Failure, aborted_by_nccl
+from meshwright.guards.signals import STOP_SIGNALS, blocking
 
 _PRELOAD = [
     *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"),
@@ -83,11 +84,8 @@ def start_forkserver() -> None:
     """Slurm signals a task's children too. These helpers inherit a mask that lets them live on."""
     multiprocessing.set_forkserver_preload(_PRELOAD)
     for ensure_running in (resource_tracker.ensure_running, forkserver.ensure_running):
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
+        with blocking(STOP_SIGNALS):
             ensure_running()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _main(
