@@ -20,3 +20,9 @@ def list_names(names: Collection[str], limit: int = 12) -> str:
 def nearest(word: str, known: Iterable[str]) -> str | None:
     """The known word that `word` is most likely a misspelling of, if any is close."""
     return next(iter(difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.6)), None)
+
+
+def check_version(what: object, found: object, known: int) -> None:
+    """Refuse stored data whose `format_version` this release cannot read."""
+    if found != known:
+        raise InputError(f"{what} has format_version {found!r}; this meshwright reads {known}.")

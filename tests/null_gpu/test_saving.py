@@ -3,6 +3,7 @@ import threading
 import torch
 
 from meshwright.checkpoint import writing
+from meshwright.checkpoint.background import BackgroundWriter
 from meshwright.checkpoint.snapshot import Snapshot
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.runtime.session import start_runtime
@@ -36,11 +37,12 @@ def test_a_snapshot_pins_little_more_than_it_holds_and_waits_for_the_device_once
 def reads_while_polling(config):
     go, save_file = threading.Event(), writing.save_file
     writing.save_file = lambda *args: go.wait() and save_file(*args)
-    with start_runtime(config) as runtime, Saver(config, runtime, total_steps=9) as saver:
+    with start_runtime(config) as runtime, BackgroundWriter(runtime) as writer:
+        saver = Saver(config, writer, total_steps=9, identity={})
         ones = torch.ones(3, device=runtime.device)
         saver.save(1, [Shard("w", (3 * runtime.world_size,), (3 * runtime.rank,), ones)], {})
         before = control.blocking_reads()
-        saver.poll()
+        writer.poll()
         go.set()
         return control.blocking_reads() - before
 

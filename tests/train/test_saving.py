@@ -10,27 +10,38 @@ import pytest
 import torch
 
 from meshwright.checkpoint import store, writing
+from meshwright.checkpoint.background import BackgroundWriter
+from meshwright.checkpoint.schema import TrainerState
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config import Config
 from meshwright.errors import InputError, RunError
 from meshwright.launch.local import launch
 from meshwright.runtime.session import start_runtime
 from meshwright.runtime.shards import Shard
-from meshwright.train import saving
+from meshwright.train import lock
+from meshwright.train.resume import find_start
 from meshwright.train.saving import Saver
 from tests.support import run_command, tiny_job, train, uneven_rows, write_rows
 
+STATE = TrainerState(0, {}, own_model=True, base=None, has_frozen=True, position=(), tokens=0, packed=None)
+
 
 @contextmanager
-def saver_in(folder, schedule="cosine", **settings):
+def holding(folder, schedule="cosine", **settings):
     config = Config().replace(
         run={"dir": str(folder)},
         checkpoint=settings,
         schedule={"name": schedule},
         distributed={"device": "cpu"},
     )
-    with start_runtime(config) as runtime, Saver(config, runtime, 20) as saver:
-        yield saver
+    with start_runtime(config) as runtime, lock.holding_run(folder, runtime):
+        yield config, runtime
+
+
+@contextmanager
+def saver_in(folder, **settings):
+    with holding(folder, **settings) as (config, runtime), BackgroundWriter(runtime) as writer:
+        yield Saver(config, writer, 20, {})
 
 
 def weights(value, rank=0, ranks=1):
@@ -38,12 +49,13 @@ def weights(value, rank=0, ranks=1):
 
 
 def run(folder, last_step, losses=None, identity=None, **settings):
-    with saver_in(folder, **settings) as saver:
-        start = saver.start(identity or {})
-        for step in range(start.checkpoint.state["step"] + 1 if start else 1, last_step + 1):
+    with holding(folder, **settings) as (config, runtime), BackgroundWriter(runtime) as writer:
+        start, identity = find_start(config, runtime, identity or {})
+        saver = Saver(config, writer, 20, identity, start.checkpoint if start and start.resumed else None)
+        for step in range(start.checkpoint.step + 1 if start else 1, last_step + 1):
             loss = (losses or {}).get(step)
-            if saver.due(step, eval_loss=loss):
-                saver.save(step, weights(step), {}, eval_loss=loss)
+            if saver.retention.due(step, eval_loss=loss):
+                saver.save(step, weights(step), vars(STATE), eval_loss=loss)
     return sorted(path.name.removeprefix("step-").lstrip("0") for path in (folder / "checkpoints").iterdir())
 
 
@@ -67,9 +79,9 @@ def test_the_newest_the_milestones_the_best_and_the_last_before_the_decay_are_ke
 
 def test_a_save_is_due_by_the_clock(tmp_path):
     with saver_in(tmp_path, every_minutes=60) as saver:
-        assert not saver.time_is_up() and not saver.due(1)
+        assert not saver.time_is_up() and not saver.retention.due(1)
     with saver_in(tmp_path, every_minutes=1e-9) as saver:
-        assert saver.due(1, by_time=saver.time_is_up())
+        assert saver.retention.due(1, by_time=saver.time_is_up())
 
 
 def test_training_goes_on_while_a_snapshot_is_written_and_pruning_waits_for_it(tmp_path, monkeypatch, caplog):
@@ -80,7 +92,7 @@ def test_training_goes_on_while_a_snapshot_is_written_and_pruning_waits_for_it(t
         saver.save(2, live := weights(2), state := {"position": [2]})
         live[0].local.zero_()
         state["position"].clear()
-        saver.poll()
+        saver.writer.poll()
         assert find_checkpoint(tmp_path).state["step"] == 1
         go.set()
     checkpoint = find_checkpoint(tmp_path)
@@ -93,13 +105,13 @@ def fail_on_rank_1(folder):
     rank, polls = int(os.environ["RANK"]), 0
     with saver_in(folder, keep=1) as saver:
         saver.save(1, weights(1, rank, 3), {})
-        saver.wait()
+        saver.writer.wait()
         if rank == 1:
             writing.save_file = lambda *_: os.write(os.open("/dev/full", os.O_WRONLY), b"x")
         saver.save(2, weights(2, rank, 3), {})
         try:
             while polls := polls + 1:
-                saver.poll()
+                saver.writer.poll()
         except RunError as error:
             return polls, str(error)
     return None
@@ -137,7 +149,7 @@ def test_a_changed_setting_is_refused_with_the_difference_unless_allowed(tmp_pat
 
 
 def try_to_enter(folder):
-    saving.LOCK_PATIENCE_SEC = 0
+    lock.LOCK_PATIENCE_SEC = 0
     try:
         with saver_in(folder):
             return "entered"
@@ -197,17 +209,22 @@ def test_a_run_cannot_become_a_branch_and_a_branch_need_not_name_its_origin_agai
 
 def test_after_a_skipped_step_a_regular_save_waits_and_a_milestone_does_not(tmp_path):
     with saver_in(tmp_path, every=2, milestones=[7]) as saver:
-        assert [step for step in range(1, 8) if saver.due(step, skipped=step in (2, 7))] == [3, 4, 6, 7]
+        assert [step for step in range(1, 8) if saver.retention.due(step, skipped=step in (2, 7))] == [
+            3,
+            4,
+            6,
+            7,
+        ]
 
 
 def start_as_if_on_two_hosts(folder):
     rank = int(os.environ["RANK"])
     if rank == 1:  # A stale listing.
         store.list_checkpoints = lambda *_, **__: []
-    with saver_in(folder) as saver:
-        step = saver.start({}).checkpoint.state["step"]
+    with holding(folder) as (config, runtime):
+        step = find_start(config, runtime, {})[0].checkpoint.step
         with pytest.raises(InputError, match=r"Rank 1 was started with other settings.*\n  lr: was 0, is 1"):
-            saver.start({"lr": rank})
+            find_start(config, runtime, {"lr": rank})
     return step
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from meshwright.checkpoint.schema import first_problem
-from meshwright.errors import InputError
+from meshwright.errors import InputError, check_version
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -89,8 +89,15 @@ def read_manifest(folder: Path) -> Manifest:
         if _size(folder, MANIFEST) > MAX_MANIFEST_BYTES:
             raise Damaged(folder, f"{MANIFEST} is larger than {MAX_MANIFEST_BYTES:,} bytes")
         body = json.loads((folder / MANIFEST).read_bytes())
-        intact = isinstance(body, dict) and body.pop("crc32", None) == zlib.crc32(_compact(body))
-    except Damaged:
+        if not isinstance(body, dict):
+            raise Damaged(folder, f"{MANIFEST} is not a JSON object")
+        crc32, version = body.pop("crc32", None), body.get("format_version")
+        intact = crc32 == zlib.crc32(_compact(body))
+        # Another version may have another checksum, so only a flipped version number counts as damage.
+        is_flipped = crc32 == zlib.crc32(_compact(body | {"format_version": FORMAT_VERSION}))
+        if intact or not (is_flipped or version is None):
+            check_version(f"The checkpoint {folder}", version, FORMAT_VERSION)
+    except InputError:
         raise
     except OSError as error:
         raise Damaged(folder, f"{MANIFEST} cannot be read ({error.strerror})") from None
@@ -98,10 +105,6 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(folder, f"{MANIFEST} is not valid JSON") from None
     if not intact:
         raise Damaged(folder, f"{MANIFEST} fails its checksum")
-    if (version := body.get("format_version")) != FORMAT_VERSION:
-        raise InputError(
-            f"The checkpoint {folder} has format_version {version!r}; this meshwright reads {FORMAT_VERSION}."
-        )
     try:
         return _MANIFEST.validate_python(body)
     except ValidationError as error:

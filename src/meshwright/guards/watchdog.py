@@ -29,7 +29,7 @@ from meshwright.runtime.disk import write_atomically
 SETUP = "setup"
 _PATIENCE_SEC = 10  # How long a rank may take to stop by itself after another has failed.
 _OWN_ERROR_SEC = 2  # A fault of this rank's device breaks NCCL too. The step raises it within this time.
-_WAITS = ("torch/distributed/", "meshwright/runtime/session.py", "meshwright/train/saving.py")
+_WAITS = ("torch/distributed/", "meshwright/runtime/session.py", "meshwright/checkpoint/background.py")
 
 
 @dataclass(frozen=True)

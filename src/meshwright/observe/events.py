@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from meshwright.errors import InputError
+from meshwright.errors import InputError, check_version
 
 logger = logging.getLogger(__name__)
 FILE = "events.jsonl"
@@ -24,13 +24,13 @@ class Event:
 
 
 def record_event(run_dir: Path, event: Event) -> None:
-    """Call it on one rank. A run is worth more than its marks, so a failure only warns."""
+    """Append an event. Only one rank calls this, and a failed write only warns."""
     line = json.dumps({"format_version": VERSION, **vars(event), "time": time.time()}).encode() + b"\n"
     try:
         with (run_dir / FILE).open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
             is_torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * is_torn + line)
+            file.write(b"\n" + line if is_torn else line)
     except OSError as error:
         logger.warning("Could not write %s: %s.", run_dir / FILE, error.strerror)
 
@@ -41,14 +41,12 @@ def read_events(run_dir: Path) -> list[Event]:
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         try:
             values = json.loads(line)
-            version = values["format_version"]
-            event = (
-                Event(values["kind"], int(values["step"]), values["layout"]) if version == VERSION else None
-            )
+            check_version(path, values["format_version"], VERSION)
+            event = Event(values["kind"], int(values["step"]), values["layout"])
+        except InputError:
+            raise
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
             continue
-        if event is None:
-            raise InputError(f"{path} has format_version {version!r}; this meshwright reads {VERSION}.")
         if event.kind == "start":
             events = [earlier for earlier in events if event.step and earlier.step <= event.step]
         events.append(event)

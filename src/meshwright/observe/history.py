@@ -3,9 +3,13 @@
 import json
 import math
 import os
+import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from meshwright.config.load import FORMAT_VERSION
+from meshwright.errors import check_version
 
 FILE = "metrics.jsonl"
 
@@ -34,8 +38,18 @@ class History:
         self._file.close()
 
 
+def check_run_version(run_dir: Path) -> None:
+    """Refuse a run of an unknown version. The run's `config.toml` records it for `metrics.jsonl` too."""
+    try:
+        config = tomllib.loads((run_dir / "config.toml").read_text(encoding="utf-8"))
+    except (OSError, ValueError, RecursionError):  # A missing or broken file names no version.
+        return
+    check_version(run_dir / "config.toml", config.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+
+
 def read_history(run_dir: Path) -> Iterator[dict[str, Any]]:
-    """The whole lines. It is safe on a live run."""
+    """Read the complete lines, also while the run is writing more."""
+    check_run_version(run_dir)
     return (record for record, _ in _lines(run_dir))
 
 

@@ -3,8 +3,6 @@
 import atexit
 import math
 from collections.abc import Sized
-from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +12,7 @@ from torch.optim import Optimizer
 
 from meshwright.checkpoint import folders
 from meshwright.checkpoint.manifest import MANIFEST
+from meshwright.checkpoint.retention import prune
 from meshwright.checkpoint.store import find_checkpoint, newest_whole
 from meshwright.config import DistributedConfig
 from meshwright.config.load import ConfigLike, as_config
@@ -28,11 +27,8 @@ from meshwright.runtime.session import Runtime, start_runtime
 Module = TypeVar("Module", bound=nn.Module)
 
 
-@dataclass(frozen=True, eq=False)
 class LoopRuntime(Runtime):
     """What `setup_distributed` returns. Every rank makes the same calls."""
-
-    _open: ExitStack = field(default_factory=ExitStack, repr=False)
 
     def wrap_model(
         self,
@@ -98,10 +94,7 @@ class LoopRuntime(Runtime):
         folder = folders.checkpoint_folder(run_dir, step)
         write_state(folder, model, optimizer, {**(state or {}), "step": step}, self)
         if keep is not None and self.is_main_process:
-            for _, older in [entry for entry in folders.list_checkpoints(run_dir) if entry[0] <= step][
-                :-keep
-            ]:
-                folders.remove(older)
+            prune(run_dir, step, keep)
         self.barrier()
         return folder
 
@@ -128,7 +121,5 @@ def setup_distributed(config: ConfigLike | DistributedConfig = None) -> LoopRunt
     """Join the ranks that torchrun or Slurm started, or run alone. Of a job, `[distributed]` is read."""
     started = start_runtime(config if isinstance(config, DistributedConfig) else as_config(config))
     runtime = LoopRuntime(**vars(started))
-    runtime._open.callback(started.close)
-    runtime._open.callback(atexit.unregister, runtime.close)
     atexit.register(runtime.close)
     return runtime

@@ -53,7 +53,7 @@ class Loop:
             while engine.progress.step < last_step and not (preempted or stopped):
                 with self.profiler.step(engine.progress.step + 1):
                     record, preempted, stopped = self._step(batches, last_step)
-        saver.wait()
+        saver.writer.wait()
         engine.runtime.barrier()
         is_done = engine.progress.step >= engine.resolved.total_steps
         return Result(
@@ -88,8 +88,8 @@ class Loop:
         guard.check_step(step, totals.is_finite)
         stopped = self.notify("on_step", record)
         with self._phase(step, "checkpoint"):
-            saver.poll()
-            is_due = saver.due(
+            saver.writer.poll()
+            is_due = saver.retention.due(
                 step, eval_loss=record.get("eval/loss"), by_time=by_time, skipped=not totals.is_finite
             )
             if is_due or preempted or stopped or step == last_step:

@@ -9,9 +9,11 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from meshwright.checkpoint.background import BackgroundWriter
 from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config.load import ConfigLike, as_config
+from meshwright.config.paths import expanded
 from meshwright.data.batches.datasets import Data, from_user
 from meshwright.errors import InputError
 from meshwright.export.run import check_export, export_run
@@ -31,8 +33,10 @@ from meshwright.step.engine import Engine
 from meshwright.step.evaluate import evaluate, predict
 from meshwright.step.state import Start, restore, saves_frozen, whole_weights
 from meshwright.tasks.task import Task
+from meshwright.train.lock import holding_run
 from meshwright.train.loop import Loop, Result
 from meshwright.train.reporting import Reporter, log_opening
+from meshwright.train.resume import find_start
 from meshwright.train.saving import Saver
 
 logger = logging.getLogger(__name__)
@@ -89,10 +93,10 @@ class Trainer:
             raise InputError("There is nothing to train on: give data.train.")
         last_step, self._stop_requested, self._engine = min(config.train.stop_at or total, total), False, None
         with ExitStack() as stack:
-            saver = Saver(config, runtime, total)
             stack.enter_context(logging_to(None, runtime.rank))
             guard = stack.enter_context(Guard(config, runtime))
-            stack.enter_context(saver)
+            stack.enter_context(holding_run(expanded(config.run.dir).absolute(), runtime))
+            writer = stack.enter_context(BackgroundWriter(runtime))
             stack.enter_context(logging_to(Path(config.run.dir), runtime.rank))
             guard.phase(0, "setup")
             with runtime.raise_on_all_ranks():
@@ -100,15 +104,15 @@ class Trainer:
                 chosen = self._choose_trackers()
             engine = Engine(self._resolved, runtime)
             log_opening(engine)
-            start = saver.start(identity(self._resolved, runtime.dtype, engine.reference_origin))
+            wanted = identity(self._resolved, runtime.dtype, engine.reference_origin)
+            start, recorded = find_start(config, runtime, wanted)
+            resumed = start.checkpoint if start and start.resumed else None
+            saver = Saver(config, writer, total, recorded, resumed)
             restore(engine, start)
             if start is not None:
-                logger.info(
-                    "%s %s.", "Resuming from" if start.resumed else "Branching from", start.checkpoint.folder
-                )
+                logger.info("%s from %s.", "Resuming" if resumed else "Branching", start.checkpoint.folder)
             self._engine = engine
-            resumed = start.checkpoint.trainer if start and start.resumed else None
-            trackers = Trackers(chosen, resumed.trackers if resumed else {})
+            trackers = Trackers(chosen, resumed.trainer.trackers if resumed and resumed.trainer else {})
             with (
                 Reporter(engine, last_step, trackers) as reporter,
                 closing(Profiler(config, runtime)) as profiler,
