@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from benchmarks.memory import CPU, job_of, measure
 from meshwright.launch.local import launch
-from meshwright.tools.plan.trace import trace_fullest
+from meshwright.tools.plan.trace import trace_fullest, trace_memory
 from meshwright.tools.plan.tracking import MemoryCounter
 from tests.support import run_command
 
@@ -29,6 +29,17 @@ class Picky(Model):
     def forward(self, ids):
         logits = super().forward(ids)
         return logits + logits[logits > 0].sum()
+"""
+WITH_REFERENCE = """
+import meshwright as mw
+
+class WithReference(mw.LanguageTask):
+    def reference(self, outputs, batch, context):
+        return outputs["loss_sum"]
+
+    def loss(self, outputs, batch, context):
+        assert context.reference is not None
+        return super().loss(outputs, batch, context)
 """
 
 
@@ -90,6 +101,15 @@ def test_an_own_model_is_traced_without_its_data(own_job):
     parameters = 4 * 513 * 512 + 2 * 257 * 512 + 257
     assert status == 0, output
     assert json.loads(output)[0]["memory"]["optimizer"] == pytest.approx(8 * parameters / 4, rel=0.01)
+
+
+@pytest.mark.parametrize("pp", [1, 2])
+def test_a_tasks_frozen_model_is_traced_too(tmp_path, pp):
+    (tmp_path / "traced_task.py").write_text(WITH_REFERENCE)
+    plain = job_of("dense", pp, f"pp={pp} {SMALL}").replace(train={"global_batch_size": 4})
+    frozen = plain.replace(code={"task": "traced_task:WithReference", "path": str(tmp_path)})
+    alone, both = (trace_memory(config, pp, CPU, pp - 1) for config in (plain, frozen))
+    assert both.total - alone.total == pytest.approx(alone.weights, rel=0.05)
 
 
 def test_a_layout_that_is_too_large_exits_1(own_job):

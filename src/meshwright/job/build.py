@@ -71,7 +71,7 @@ def build_model(resolved: Resolved, runtime: Runtime) -> Model:
     for index in range(layout.stage_count):
         if layout.rank_of_stage(index) == runtime.mesh.pp.rank:
             with runtime.raise_on_all_ranks():
-                stages[index] = _build_stage(Stage(index, layout.stage_count), resolved, runtime, compiled)
+                stages[index] = build_stage(Stage(index, layout.stage_count), resolved, runtime, compiled)
     weights = Weights(list(stages.values()), runtime, config.optimizer.fp32_main_params)
     shapes = {name: tuple(weight.shape) for name, weight in whole.named_parameters()}
     trained = {name for name, weight in whole.named_parameters() if weight.requires_grad}
@@ -79,7 +79,7 @@ def build_model(resolved: Resolved, runtime: Runtime) -> Model:
     return Model(provider, stages, weights, shapes, trained, flops, compiled)
 
 
-def _build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: bool) -> nn.Module:
+def build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: bool) -> nn.Module:
     config, provider = resolved.config, resolved.provider
     with torch.device("meta"):
         module = provider.build(stage, runtime)
@@ -136,7 +136,9 @@ def _check_stages(shapes: dict[str, tuple[int, ...]], weights: Weights, runtime:
     """The stages together must be the unsplit model, or checkpoints would depend on the layout."""
     held = runtime.all_gather_objects({shard.name: shard.shape for shard in weights.parameters}, "pp")
     found = {entry for stage in held for entry in stage.items()}
-    if odd := {name for name, _ in found ^ set(shapes.items())}:
+    # Under `plan --trace` the other stages do not exist, so nothing can be called missing.
+    missing = shapes.items() - found if len(held) == runtime.mesh.pp.size else set()
+    if odd := {name for name, _ in (found - shapes.items()) | missing}:
         raise InputError(
             f"The split model differs from the whole one in {list_names(odd)}. Stages must keep the whole "
             "model's names, a tied weight under its first one, and be cut only by the split helpers."

@@ -20,6 +20,7 @@ from meshwright.observe.metrics import MetricSet
 from meshwright.optim.norm import sum_of_squares
 from meshwright.optim.optimizers import Optimizers
 from meshwright.parallel.parameters import gradient_of
+from meshwright.parallel.pipeline import Pipeline
 from meshwright.runtime.session import Runtime
 from meshwright.step.executor import Executor
 from meshwright.step.task_calls import Outcome, TaskCalls
@@ -41,7 +42,9 @@ class Progress:
 class Engine:
     """It trains the job's model a step at a time. Every method is a collective call."""
 
-    def __init__(self, resolved: Resolved, runtime: Runtime) -> None:
+    def __init__(
+        self, resolved: Resolved, runtime: Runtime, make_pipeline: Callable[..., Pipeline] = Pipeline
+    ) -> None:
         self.resolved, self.config, self.runtime = resolved, resolved.config, runtime
         code, train = resolved.code, self.config.train
         self.task: Task = default_task(resolved) if code.task is None else code.task
@@ -52,11 +55,11 @@ class Engine:
             self.optimizers = Optimizers(
                 stages, self.config, runtime, resolved.total_steps, code.optimizer, code.schedule
             )
-        self.executor = Executor(self.model, runtime, train.recompute)
+        self.executor = Executor(self.model, runtime, make_pipeline, train.recompute)
         self._reference = self.reference_origin = None
         if type(self.task).reference is not Task.reference:
             frozen, self.reference_origin = build_reference(resolved, runtime)
-            self._reference = Executor(frozen, runtime)
+            self._reference = Executor(frozen, runtime, make_pipeline)
         self.metrics = MetricSet(self.task.metrics(), runtime.device)
         self._buffers_before: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.progress = Progress((0,) * len(resolved.datasets.sources))

@@ -15,10 +15,12 @@ from meshwright.runtime.session import Runtime
 class Executor:
     """Training, evaluation and a frozen model's passes all go through one of these."""
 
-    def __init__(self, model: Model, runtime: Runtime, recompute: str = "none") -> None:
+    def __init__(
+        self, model: Model, runtime: Runtime, make_pipeline: Callable[..., Pipeline], recompute: str = "none"
+    ) -> None:
         self.model, self._last_stage = model, runtime.layout.stage_count - 1
         # A backward in two parts would recompute, or run a compiled graph, once for each part.
-        self.pipeline = Pipeline(model.stages, runtime, recompute == "none" and not model.compiled)
+        self.pipeline = make_pipeline(model.stages, runtime, recompute == "none" and not model.compiled)
 
     def forward(self, run: Run, count: int) -> None:
         """Forward alone, in `eval` mode and without gradients."""

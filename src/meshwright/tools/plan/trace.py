@@ -1,11 +1,11 @@
 """One rank's real step on fake tensors, among peers that do not exist. It needs no memory and no weights."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from meshwright.config import Config
 from meshwright.config.hardware import Hardware
 from meshwright.data.batches.datasets import Data
 from meshwright.errors import InputError
-from meshwright.job import build
+from meshwright.job.build import build_stage
 from meshwright.job.code import Code
 from meshwright.job.resolve import Resolved, resolve
 from meshwright.kernels.attention import cpu_attention
@@ -24,9 +24,9 @@ from meshwright.kernels.choose import Kernels
 from meshwright.models.provider import Stage
 from meshwright.models.spec.architecture import Unsupported
 from meshwright.models.spec.layout import check_layout
-from meshwright.parallel.pipeline import Pipeline, Shapes
+from meshwright.parallel.pipeline import Pipeline, Run, Shapes
 from meshwright.runtime import private
-from meshwright.runtime.session import Runtime, start_runtime
+from meshwright.runtime.session import Over, Runtime, start_runtime
 from meshwright.step.engine import Engine
 from meshwright.tools.outline import without_source
 from meshwright.tools.plan.memory import Memory, fullest_rank
@@ -41,7 +41,7 @@ _LARGEST_REAL = 1 << 22  # Elements of an integer tensor that gets real storage.
 
 
 def trace_fullest(config: Config, gpus: int, hardware: Hardware) -> tuple[int, Memory, dict[str, Any]]:
-    """The fullest rank, its traced peak, and the estimates if the model has any."""
+    """Return the fullest rank, its traced peak, and for the built-in decoder the estimates."""
     choice = choice_of(config, gpus)
     stride, ranks, estimates = gpus // choice.layout.pp, range(choice.layout.pp), {}
     with suppress(Unsupported):
@@ -70,15 +70,14 @@ def trace_memory(config: Config, gpus: int, hardware: Hardware, pipeline_rank: i
         train={"compile": False, "float8": None, "global_batch_size": size, "micro_batch_size": batches.rows},
     )
     resolved = with_made_up_data(config, gpus)
-    if hardware.accelerator:  # Its chunks of the loss are larger than the CPU's.
+    if hardware.accelerator:  # An accelerator's chunks of the loss are larger than the CPU's.
         resolved = resolved.with_model_options(kernels=Kernels(attention=cpu_attention))
-    with ExitStack() as stack:
-        runtime = stack.enter_context(_alone_among(config, pipeline_rank * gpus // layout.pp, gpus))
-        counter = stack.enter_context(_Faker())
-        engine = Engine(resolved, runtime)
-        stack.enter_context(
-            mock.patch.object(Pipeline, "forward", lambda _, run, __: _probe(engine, run, counter, shapes))
-        )
+    with (
+        _alone_among(config, pipeline_rank * gpus // layout.pp, gpus) as runtime,
+        _FakingCounter() as counter,
+    ):
+        lone = partial(_LonePipeline, resolved=resolved, counter=counter, shapes=shapes)
+        engine = Engine(resolved, runtime, lone if layout.pp > 1 else Pipeline)
         try:
             memory = track_step(engine, next(engine.batches(1)), counter)
         except private.fake_tensor.DynamicOutputShapeException as error:
@@ -95,7 +94,7 @@ def trace_memory(config: Config, gpus: int, hardware: Hardware, pipeline_rank: i
 
 
 def with_made_up_data(config: Config, gpus: int) -> Resolved:
-    """The job without its files: one step of full sequences, each one document. Your own data stays."""
+    """Resolve the job for one step of random full sequences, each one document. `code.data` is kept."""
     config = config.replace(train={"steps": 1, "epochs": None, "tokens": None})
     if config.code.model is None:
         config = without_source(config)
@@ -111,44 +110,53 @@ def with_made_up_data(config: Config, gpus: int) -> Resolved:
     return resolve(config, gpus, Code(data=Data(rows)), fetch=False)
 
 
-@contextmanager
-def _alone_among(config: Config, rank: int, gpus: int) -> Iterator[Runtime]:
+class _LoneRuntime(Runtime):
     """A runtime whose peers say whatever this rank says, and hold none of its stages."""
 
-    def echo(runtime: Runtime, value: Any, group: Any = None) -> list[Any]:
-        return [value] * (1 if group == "pp" else runtime.mesh[getattr(group, "name", group) or "world"].size)
+    def all_gather_objects(self, value: Any, group: Over = None) -> list[Any]:
+        return [value] if group == "pp" else [value] * self._axis(group).size
 
+
+@contextmanager
+def _alone_among(config: Config, rank: int, gpus: int) -> Iterator[Runtime]:
     with ExitStack() as stack:
         if gpus > 1:
             private.init_fake_process_group(rank, gpus)
             stack.callback(dist.destroy_process_group)
-        stack.enter_context(mock.patch.object(Runtime, "all_gather_objects", echo))
-        stack.enter_context(mock.patch.object(build, "_check_stages"))
-        yield stack.enter_context(start_runtime(config))
+        yield _LoneRuntime(**vars(stack.enter_context(start_runtime(config))))
 
 
-def _probe(
-    engine: Engine, run: Callable[..., Any], counter: MemoryCounter, shapes: dict[int, Shapes]
-) -> dict[int, Shapes]:
-    """Fill in the shapes between stages. No peer sends any, so earlier stages are built here in turn."""
-    stages, count = engine.model.stages, engine.runtime.layout.stage_count
-    mine, carried = set(stages), tuple[Tensor, ...]()
-    for index in range(min(max(mine) + 1, count - 1)):
-        if index not in mine:
-            stages[index] = build._build_stage(Stage(index, count), engine.resolved, engine.runtime, False)
-        with torch.no_grad():
-            carried = tuple(private.tensors_in(run(index, 0, carried)))
-        shapes[index + 1] = [(tensor.shape, tensor.dtype) for tensor in carried]
-        if index not in mine:
-            del stages[index]
-    del carried
-    gc.collect()
-    counter.peak = counter.live
-    return shapes
+class _LonePipeline(Pipeline):
+    """A pipeline to which no peer sends anything. It notes the shapes between stages in `shapes`."""
+
+    def __init__(self, *args: Any, resolved: Resolved, counter: MemoryCounter, shapes: dict[int, Shapes]):
+        super().__init__(*args)
+        self._stages, self._resolved, self._counter, self._shapes = args[0], resolved, counter, shapes
+
+    def forward(self, run: Run, count: int) -> dict[int, Shapes]:
+        for micro_batch in range(count):
+            self._forward_from_the_start(run, micro_batch)
+        gc.collect()
+        self._counter.peak = self._counter.live  # The other ranks' stages are not this rank's memory.
+        return self._shapes
+
+    @torch.no_grad()
+    def _forward_from_the_start(self, run: Run, micro_batch: int) -> None:
+        """Each earlier stage of another rank is built here, run, and dropped again."""
+        stages, count = self._stages, self._layout.stage_count
+        mine, carried = set(stages), tuple[Tensor, ...]()
+        for index in range(max(mine) + 1):
+            if index not in mine:
+                stages[index] = build_stage(Stage(index, count), self._resolved, self._runtime, False)
+            carried = tuple(private.tensors_in(run(index, micro_batch, carried)))
+            if index + 1 < count:
+                self._shapes[index + 1] = [(tensor.shape, tensor.dtype) for tensor in carried]
+            if index not in mine:
+                del stages[index]
 
 
-class _Faker(MemoryCounter):
-    """New floating-point tensors are fake, and so is all that comes of them. Indices and data stay real."""
+class _FakingCounter(MemoryCounter):
+    """It makes new floating-point tensors fake, and so all that comes of them. Indices stay real."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -164,6 +172,8 @@ class _Faker(MemoryCounter):
         source = args[0] if args and isinstance(args[0], Tensor) else None
         if op is aten._local_scalar_dense.default and _is_fake(source):
             return torch.ones((), dtype=args[0].dtype).item()
+        if op is aten.isnan.default and _is_fake(source):  # Or a frozen model would count as uninitialised.
+            return torch.zeros((), dtype=torch.bool).expand(args[0].shape)
         if op is aten.topk.default and _is_fake(source) and args[0].ndim == 2:  # Balanced routing.
             values = op(*args, **kwargs)[0]
             return values, torch.arange(values.numel()).view(values.shape) % args[0].shape[1]

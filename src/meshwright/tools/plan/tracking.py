@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Iterable
 from typing import Any, Self
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -28,20 +27,19 @@ class MemoryCounter(private.TorchDispatchMode):
         self._live = 0
 
     def __enter__(self) -> Self:
-        resize = torch.UntypedStorage.resize_
+        self._resize = torch.UntypedStorage.resize_
 
-        def tracked_resize(storage: torch.UntypedStorage, size: int) -> Any:
-            result = resize(storage, size)
+        def counted_resize(storage: torch.UntypedStorage, size: int) -> Any:
+            result = self._resize(storage, size)
             self._count(storage)
             return result
 
-        # FSDP frees and gathers weights by resizing their storage, which is not an operator.
-        self._patch = mock.patch.object(torch.UntypedStorage, "resize_", tracked_resize)
-        self._patch.start()
+        # FSDP frees and gathers weights by resizing their storage. That is no operator, and has no hook.
+        torch.UntypedStorage.resize_ = counted_resize  # type: ignore[method-assign, assignment]
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        self._patch.stop()
+        torch.UntypedStorage.resize_ = self._resize  # type: ignore[method-assign]
         super().__exit__(*error)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,6 +91,6 @@ def track_step(engine: Engine, batch: Batch, counter: MemoryCounter) -> Memory:
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
-    """Each storage once."""
+    """The bytes of these tensors' storage, with storage that they share counted once."""
     storages = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors)}
     return sum(storage.nbytes() for storage in storages.values())
