@@ -14,6 +14,7 @@ from meshwright.models.spec.architecture import (
     read_architecture,
 )
 from meshwright.models.spec.spellings import merge_config
+from meshwright.weights.source import open_source
 
 # A job that gives all of these is taken to give the whole architecture, and the Hub is not asked.
 _SHAPE = {
@@ -26,8 +27,6 @@ def model_keys(config: Config) -> dict[str, Any]:
     """The keys of the job's `config.json`. Of a source, only that file is read, and only if need be."""
     given, source = config.model.config, config.model.source
     if source is not None and (expanded(source).is_dir() or not _SHAPE.issubset(given)):
-        from meshwright.weights.source import open_source
-
         return merge_config(open_source(source, config.model.revision).config, given)
     if not given:
         raise InputError("The job has no model: give model.source, or an architecture in [model.config].")

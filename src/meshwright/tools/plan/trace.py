@@ -72,10 +72,8 @@ def trace_memory(config: Config, gpus: int, hardware: Hardware, pipeline_rank: i
     resolved = with_made_up_data(config, gpus)
     if hardware.accelerator:  # An accelerator's chunks of the loss are larger than the CPU's.
         resolved = resolved.with_model_options(kernels=Kernels(attention=cpu_attention))
-    with (
-        _alone_among(config, pipeline_rank * gpus // layout.pp, gpus) as runtime,
-        _FakingCounter() as counter,
-    ):
+    rank = pipeline_rank * gpus // layout.pp
+    with _alone_among(config, rank, gpus) as runtime, _FakingCounter() as counter:
         lone = partial(_LonePipeline, resolved=resolved, counter=counter, shapes=shapes)
         engine = Engine(resolved, runtime, lone if layout.pp > 1 else Pipeline)
         try:

@@ -16,7 +16,7 @@ from meshwright.tools.report.runs import MAX_METRICS, ReportedRun, read_runs
 
 
 def write_report(folders: Sequence[Path], out: Path) -> None:
-    """The file is replaced in one move, so a browser never sees half of it."""
+    """Write the page atomically, so that a browser never sees half of it."""
     page = render(read_runs(folders))
     try:
         write_atomically(out, page.encode(errors="replace"))

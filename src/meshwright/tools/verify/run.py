@@ -146,23 +146,21 @@ def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> T
     run_dir.mkdir(exist_ok=True)
     with _VerifiedTrainer(config.replace(run={"dir": str(run_dir)})) as trainer:
         engine, trace = trainer.start(), Trace()
-        resolved, runtime = engine.resolved, engine.runtime
+        resolved, runtime, model = engine.resolved, engine.runtime, engine.model
 
         def check(name: str, shards: Sequence[Shard]) -> dict[str, Difference]:
             if is_reference:
                 write_checkpoint(folder / name, shards, {}, runtime)
                 return {}
-            return _differences(folder / name, shards, list(engine.model.shapes), runtime)
+            return _differences(folder / name, shards, list(model.shapes), runtime)
 
-        trace.has_experts = any("expert" in name for name in engine.model.shapes)
-        trace.vectors = {name for name, shape in engine.model.shapes.items() if len(shape) < 2}
-        trace.weights = check("weights", engine.model.shards)
+        trace.has_experts = any("expert" in name for name in model.shapes)
+        trace.vectors = {name for name, shape in model.shapes.items() if len(shape) < 2}
+        trace.weights = check("weights", model.shards)
         for batch in engine.batches(min(steps, resolved.total_steps)):
             queued = engine.compute_gradients(batch)
             if not trace.losses:
-                scaled = [
-                    replace(s, local=gradient_of(s) * queued.scale) for s in engine.model.weights.trainable
-                ]
+                scaled = [replace(s, local=gradient_of(s) * queued.scale) for s in model.weights.trainable]
                 trace.gradients = check("gradients", scaled)
             engine.update(queued)
             engine.finish_step(batch, totals := queued.on_host)

@@ -124,7 +124,7 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        return all(check.passed for check in self.checks) and self._failed_kernels is None
+        return not (_first_failed(self.checks) or self._failed_kernels)
 
     @property
     def _failed_kernels(self) -> Check | None:
