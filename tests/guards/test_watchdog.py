@@ -11,11 +11,11 @@ import pytest
 
 from meshwright.errors import RunError
 from meshwright.guards import failures, watchdog
-from meshwright.guards.watchdog import Clock, Status, Watchdog
+from meshwright.guards.watchdog import Clock, RankStatus, Watchdog
 from meshwright.launch.local import launch
 from meshwright.runtime import recorder
 
-WAITS = Status(0, "node", 8, "forward and backward", 30, 500, "its stack", True, True, float("inf"))
+WAITS = RankStatus(0, "node", 8, "forward and backward", 30, 500, "its stack", True, True, float("inf"))
 IDLE = {"waiting": False, "on_device": False}
 
 

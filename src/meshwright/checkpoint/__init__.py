@@ -1,1 +1,1 @@
-"""Saving and loading a run's state in a form that no layout shows in."""
+"""Saving and loading a run's state, in a form that does not depend on the layout."""

@@ -11,7 +11,7 @@ from meshwright.runtime.session import Runtime
 
 
 class BackgroundWriter:
-    """Every rank makes the same calls in the same order."""
+    """Owns the writing thread and its process group. Every rank makes the same calls in the same order."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime

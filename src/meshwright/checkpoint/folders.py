@@ -14,13 +14,13 @@ def checkpoint_folder(run_dir: Path, step: int) -> Path:
 
 
 def list_checkpoints(run_dir: Path, *, set_aside: bool = False) -> list[tuple[int, Path]]:
-    """Steps and folders, oldest first: those in use, or those that a resume found damaged."""
+    """List steps and folders, oldest first: the usable ones, or those that a resume set aside as damaged."""
     matches = [(_NAME.fullmatch(path.name), path) for path in (run_dir / "checkpoints").glob("step-*")]
     return sorted((int(match[1]), path) for match, path in matches if match and bool(match[2]) == set_aside)
 
 
 def scratch_name(folder: Path) -> Path:
-    """Where a checkpoint lies while it is being written or removed, so that no reader sees half of one."""
+    """A hidden name for a checkpoint that is being written or removed, so that no reader sees half of it."""
     return folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
 
 

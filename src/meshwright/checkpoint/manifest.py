@@ -17,7 +17,7 @@ from meshwright.errors import InputError, check_version
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 1 << 30
-Sizes = tuple[Annotated[int, Field(ge=0, lt=2**62)], ...]
+_Extents = tuple[Annotated[int, Field(ge=0, lt=2**62)], ...]
 
 
 class Damaged(InputError):
@@ -41,9 +41,9 @@ class File:
 class Stored:
     """One tensor: its whole shape, and the file, start and size of each of its boxes."""
 
-    shape: Sizes
+    shape: _Extents
     dtype: str
-    boxes: list[tuple[str, Sizes, Sizes]]
+    boxes: list[tuple[str, _Extents, _Extents]]
 
     @property
     def is_covered(self) -> bool:
@@ -52,7 +52,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class RunRecord:
-    """What the saver needs in order to continue a run, and what a listing shows."""
+    """What a resume needs to know about the run, and what `meshwright checkpoints` shows."""
 
     identity: dict[str, Any] = field(default_factory=dict)
     """The settings that decide the result."""

@@ -1,4 +1,4 @@
-"""Which rank writes which elements, when several hold copies of them. No rank has to ask another."""
+"""Dividing the writing among the ranks that hold copies of a shard, without any communication."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -38,7 +38,7 @@ def _even_share(shards: list[Shard], copies: Copies) -> Iterator[Shard]:
 
 
 def rows_of(shard: Shard) -> tuple[int, int]:
-    """The count and the bytes of a shard's rows, which lie along its first dim that is longer than 1."""
+    """A shard's number of rows, and the bytes in one. Rows lie along the first dim that is longer than 1."""
     rows = next((size for size in shard.local.shape if size > 1), 1)
     return rows, shard.local.nbytes // rows
 

@@ -13,11 +13,11 @@ SMALL_BYTES = 1 << 22  # A remainder up to this size is rounded up, instead of b
 _ALIGNMENT = 64
 
 Slab = tuple[int, list[tuple[int, Shard]]]
-"""A slab's bytes, and each of its shards after its offset."""
+"""One block of host memory: its size in bytes, and the offset and shard of each copy in it."""
 
 
 class Snapshot:
-    """Keeps its memory from one save to the next, since mapping it anew costs more than the copy.
+    """A snapshot keeps its memory from one save to the next, since new memory costs more than the copy.
 
     torch rounds each pinned allocation up to a power of two. So the copies are packed into a few slabs of
     such sizes, and a shard that does not fit is cut between two of them.
@@ -49,7 +49,7 @@ class Snapshot:
 
 
 def _pack(shards: Sequence[Shard]) -> list[Slab]:
-    """Each slab is the largest power of two that the bytes which are left can fill."""
+    """Place the shards in slabs. Each slab's size is the largest power of two that the rest can fill."""
     slabs: list[Slab] = []
     left, size, used = sum(_aligned(shard.local.nbytes) for shard in shards), 0, 0
     for shard in shards:

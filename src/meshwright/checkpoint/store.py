@@ -37,7 +37,7 @@ class Entry:
     shape: tuple[int, ...]
     dtype: torch.dtype
     boxes: tuple[tuple[str, Box], ...]
-    """Each stored part, after the name of its file."""
+    """The file's name and the box of each stored part."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class Checkpoint:
         return {key.removeprefix(prefix): e for key, e in self.tensors.items() if key.startswith(prefix)}
 
     def read(self, key: str, box: Box | None = None) -> torch.Tensor:
-        """A tensor, or a part of it, on the host."""
+        """Read a tensor, or one box of it, to the host."""
         if key not in self.tensors:
             raise InputError(f"The checkpoint {self.folder} has no tensor {key}.")
         entry = self.tensors[key]
@@ -81,7 +81,11 @@ class Checkpoint:
     @torch.no_grad()
     def read_into(self, shards: Sequence[Shard]) -> None:
         """Fill each shard, converting the dtype. Nothing is changed if a key is missing or misshapen."""
-        self._check_fit(shards)
+        shapes = {shard.name: shard.shape for shard in shards}
+        check_fit(self.folder, {key: self.tensors[key] for key in shapes if key in self.tensors}, shapes)
+        for shard in shards:
+            if shard.local.numel() and not _inside(shard.box, shard.shape):
+                raise InputError(f"{shard.name} of shape {list(shard.shape)} does not contain {shard.box}.")
         by_file: dict[str, list[tuple[Shard, Box, Box]]] = {}
         for shard in shards:
             for name, box in self.tensors[shard.name].boxes:
@@ -101,13 +105,6 @@ class Checkpoint:
     def verify(self, part: int = 0, of: int = 1) -> None:
         """Raise `Damaged` if a file fails its checksum. Ranks can each take a part of the files."""
         check_files(self.folder, dict(list(self.files.items())[part::of]), checksums=True)
-
-    def _check_fit(self, shards: Sequence[Shard]) -> None:
-        shapes = {shard.name: shard.shape for shard in shards}
-        check_fit(self.folder, {key: self.tensors[key] for key in shapes if key in self.tensors}, shapes)
-        for shard in shards:
-            if shard.local.numel() and not _inside(shard.box, shard.shape):
-                raise InputError(f"{shard.name} of shape {list(shard.shape)} does not contain {shard.box}.")
 
 
 def open_checkpoint(folder: str | Path) -> Checkpoint:
@@ -147,14 +144,12 @@ def _open_whole(folder: Path, runtime: Runtime, checksums: bool) -> Checkpoint:
 
 
 def newest_whole(run_dir: Path, runtime: Runtime, checksums: bool = True) -> Checkpoint | None:
-    """None if the run has never saved; an `InputError` if it has, and nothing whole is left."""
-    # One rank's listing: hosts' caches can differ, and a live run can save between two listings.
-    mine = (
-        [list_checkpoints(run_dir, set_aside=aside) for aside in (False, True)]
-        if runtime.is_main_process
-        else None
-    )
-    listed, set_aside = runtime.all_gather_objects(mine)[0]
+    """Open a run's newest undamaged checkpoint. Return None if it never saved, and raise if none is left."""
+    # Only one rank lists them, since hosts' caches can differ and a live run can save between two listings.
+    listings = None
+    if runtime.is_main_process:
+        listings = list_checkpoints(run_dir), list_checkpoints(run_dir, set_aside=True)
+    listed, set_aside = runtime.all_gather_objects(listings)[0]
     passed: list[Damaged] = []
     for _, folder in reversed(listed):
         try:

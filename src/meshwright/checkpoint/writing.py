@@ -25,11 +25,11 @@ from meshwright.runtime.disk import flush
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Box, Shard
 
-Part = tuple[dict[str, File], list[tuple[str, Stored]]]
+_RankPart = tuple[dict[str, File], list[tuple[str, Stored]]]  # The file and the tensors that one rank wrote.
 
 
 def box_key(name: str, box: Box) -> str:
-    """What a box is called inside its file."""
+    """The key of a box inside its safetensors file."""
     return f"{name}@{','.join(map(str, box.start))}"
 
 
@@ -42,7 +42,7 @@ def write_checkpoint(
     run: RunRecord | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> None:
-    """Collective. The folder appears whole or not at all, and a failure is a `RunError` on every rank.
+    """A collective call. The folder appears whole or not at all, and a failure is raised on every rank.
 
     `state` holds JSON values. It and `run` are taken from rank 0. `group` holds all ranks.
     """
@@ -69,7 +69,7 @@ def write_checkpoint(
 
 
 def _attempt(action: Callable[[], Any], folder: Path, rank: int) -> Any:
-    """A failure is returned, so that the rank still meets the others and can tell them."""
+    """Run `action` and return its failure instead of raising it, so that this rank can tell the others."""
     try:
         return action()
     except RunError as error:
@@ -87,7 +87,7 @@ def _begin(folder: Path) -> Path:
     return scratch
 
 
-def _write_part(scratch: Path, shards: Sequence[Shard], rank: int) -> Part:
+def _write_part(scratch: Path, shards: Sequence[Shard], rank: int) -> _RankPart:
     name = f"rank-{rank:05d}.safetensors"
     tensors, listed = {}, []
     for shard in share_to_write(shards):
@@ -119,7 +119,7 @@ def _without_overlaps(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tenso
 
 
 def _commit(
-    scratch: Path, folder: Path, parts: list[Part | RunError], state: dict[str, Any], run: RunRecord
+    scratch: Path, folder: Path, parts: list[_RankPart | RunError], state: dict[str, Any], run: RunRecord
 ) -> None:
     manifest = Manifest({}, {}, state, run)
     for part in parts:

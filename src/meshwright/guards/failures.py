@@ -28,7 +28,7 @@ class PeerLost(RunError):
 
 
 class PeerRaised(PeerLost):
-    """The other rank raised an exception, so its node is still there."""
+    """The other rank failed with an exception, so its node has not left the job."""
 
 
 class Hang(RunError):
@@ -41,7 +41,7 @@ class Failure:
     message: str
     time: float
     may_be_node: bool = False
-    """Whether a node that has left would explain it."""
+    """Whether a node that has left the job could be the cause."""
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
@@ -72,7 +72,7 @@ class Failure:
         return False
 
     @classmethod
-    def told(cls, error_file: Path) -> "Failure | None":
+    def from_error_file(cls, error_file: Path) -> "Failure | None":
         try:
             return cls(**json.loads(error_file.read_text())["message"]["extraInfo"]["meshwright"])
         except (OSError, ValueError, KeyError):
@@ -110,7 +110,7 @@ def _written_at(path: Path) -> int | None:
 
 
 def after_peer(report: str) -> PeerLost:
-    """This rank's error, once another has posted why the job ends."""
+    """The error for this rank to raise once another rank has reported why the job ends."""
     return PeerLost(report) if report.startswith(NO_PROGRESS) else PeerRaised(report)
 
 
@@ -128,7 +128,7 @@ def is_lost_peer(error: BaseException) -> bool:
 
 
 def _matches(error: BaseException | None, pattern: re.Pattern[str]) -> bool:
-    """torch raises plain RuntimeErrors for these causes, and a pipeline wraps them in its own."""
+    """Search an error's message and its causes. torch has no types for these, and a pipeline wraps them."""
     while isinstance(error, RuntimeError) and not isinstance(error, RunError):
         if pattern.search(str(error)):
             return True

@@ -61,7 +61,7 @@ class Guard:
             if isinstance(error, Exception) and not isinstance(error, InputError):
                 report = self._explain(error)
                 self._runtime.groups.broken = True
-        if report is None or not self._runtime.is_distributed:  # Or the other ranks still need it.
+        if report is None or not self._runtime.is_distributed:  # Otherwise the others must read the report.
             shutil.rmtree(self._watchdog.board, ignore_errors=True)
         if report is not None and report is not error:
             raise report from error
@@ -73,8 +73,9 @@ class Guard:
 
     def phase(self, step: int, name: str) -> None:
         """Note what this rank begins, for the report of a hang or a failure."""
-        if self._watchdog.phase == SETUP != name and self._runtime.is_main_process:
-            remove_boards(self._watchdog.board.parent, but=self._watchdog.board)  # The folder is ours by now.
+        ends_setup = self._watchdog.phase == SETUP and name != SETUP
+        if ends_setup and self._runtime.is_main_process:  # This job holds the run's lock by now.
+            remove_boards(self._watchdog.board.parent, but=self._watchdog.board)
             self._requests.watch_slurm(self._config.slurm.margin_sec)
         self._watchdog.advance(step, name)
 
@@ -87,7 +88,7 @@ class Guard:
             )
 
     def _explain(self, error: Exception) -> Exception:
-        """The error that the user should see. Each rank's own traceback goes to its log."""
+        """Return the error that the user should see, and write this rank's own traceback to its log."""
         watchdog, who = self._watchdog, f"Rank {self._runtime.rank}"
         where = watchdog.where()
         watchdog.record(f"{who} failed {where}:\n{''.join(traceback.format_exception(error))}")

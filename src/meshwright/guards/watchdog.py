@@ -1,7 +1,7 @@
 """Finding the rank that hangs or failed first, without a collective.
 
-A thread on each rank posts where the rank is to a file in the run's folder. Files still answer
-when a process group is stuck, and when the rank that serves the store is the one that has stopped.
+A thread on each rank writes the rank's status to a file in the board, a hidden folder among the run's logs.
+Files can still be read when a process group is stuck, or when the rank that serves the store has stopped.
 """
 
 import contextlib
@@ -29,18 +29,19 @@ from meshwright.runtime.disk import write_atomically
 SETUP = "setup"
 _PATIENCE_SEC = 10  # How long a rank may take to stop by itself after another has failed.
 _OWN_ERROR_SEC = 2  # A fault of this rank's device breaks NCCL too. The step raises it within this time.
+# A rank whose stack ends in one of these files is waiting for other ranks.
 _WAITS = ("torch/distributed/", "meshwright/runtime/session.py", "meshwright/checkpoint/background.py")
 
 
 @dataclass(frozen=True)
-class Status:
+class RankStatus:
     rank: int
     host: str
     step: int
     phase: str
     phases_done: int
     collectives: int
-    """How many the rank has queued."""
+    """How many collectives the rank has queued."""
     stack: str
     waiting: bool
     """Whether the rank has a collective that is not finished, or its stack ends in a wait for other ranks."""
@@ -68,7 +69,7 @@ class Clock:
 class Watchdog:
     """Ends the process once the thread that made it has stood still for `timeout` seconds, or NCCL fails.
 
-    Each rank writes NCCL's flight record to `dumps` and its number, if that is given.
+    If `dumps` is given, NCCL's flight record goes to that prefix followed by the rank's number.
     """
 
     def __init__(
@@ -93,13 +94,13 @@ class Watchdog:
         self.step, self.phase, self._phases_done = step, phase, self._phases_done + 1
 
     def record(self, text: str) -> None:
-        """Add to this rank's log and not to the console, where only the first failure belongs."""
+        """Write to this rank's log only. The console shows just the job's first failure."""
         log = self.board.parent / f"rank-{self._rank}.log"
         with contextlib.suppress(OSError), log.open("a", encoding="utf-8", errors="replace") as file:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} ERROR {text}")
 
     def claim(self, message: str) -> bool:
-        """Post why the job ends. False if another rank has done so already."""
+        """Report to the other ranks why the job ends. Return False if one of them has done so already."""
         try:
             self.board.mkdir(parents=True, exist_ok=True)
             with (self.board / "failure").open("x", errors="replace") as file:
@@ -146,7 +147,7 @@ class Watchdog:
                 return
             now, passed, error = self._place(), clock.lap(), recorder.nccl_error()
             still, place = still + passed if now == place else 0, now
-            # Just ahead of the groups' own timeout. Set-up may wait for hours on the workers that tokenize.
+            # Act just before the groups' own timeout. Set-up has no limit, since tokenizing can take hours.
             is_stuck = still >= self._timeout - 3 * self._tick and self.phase != SETUP
             # NCCL counts from when a collective was queued, which can be long before the host stood still.
             if is_stuck or error == "timeout":
@@ -179,7 +180,7 @@ class Watchdog:
             recorder.dump(Path(f"{self._dumps}{self._rank}"))
 
     def _end(self, failure: Failure, *, announce: bool) -> NoReturn:
-        """The watched thread cannot be interrupted, so the process ends here."""
+        """Report the failure and end the process, since the watched thread cannot be interrupted."""
         self.record(f"{failure.message}\nThis rank was at:\n{self._status().stack}\n")
         if not failure.tell_launcher() and announce:
             print(failure.message, file=sys.stderr, flush=True)
@@ -195,7 +196,7 @@ class Watchdog:
         frame = self._frame()
         return (self._phases_done, id(frame.f_code), frame.f_lasti) if frame else ()
 
-    def _status(self, is_still: bool = True) -> Status:
+    def _status(self, is_still: bool = True) -> RankStatus:
         frames = traceback.extract_stack(self._frame(), limit=12)
         # torch reads the recorder's counters without a lock, so they are left alone while the rank moves.
         on_device = is_still and recorder.has_unfinished("nccl")
@@ -203,7 +204,7 @@ class Watchdog:
         waiting = unfinished or any(path in frame.filename for frame in frames[-3:] for path in _WAITS)
         stack = "".join(traceback.format_list(frames)).rstrip()
         where = (self.step, self.phase, self._phases_done, recorder.count_queued())
-        return Status(self._rank, socket.gethostname(), *where, stack, waiting, on_device, time.time())
+        return RankStatus(self._rank, socket.gethostname(), *where, stack, waiting, on_device, time.time())
 
     def _post(self, is_still: bool) -> None:
         with contextlib.suppress(OSError):  # A full disk is reported by whoever needs it.
@@ -211,20 +212,20 @@ class Watchdog:
             status = json.dumps(vars(self._status(is_still)))
             write_atomically(self.board / f"{self._rank}.json", status.encode())
 
-    def _read(self, rank: int) -> Status | None:
+    def _read(self, rank: int) -> RankStatus | None:
         try:
-            return Status(**json.loads((self.board / f"{rank}.json").read_text()))
+            return RankStatus(**json.loads((self.board / f"{rank}.json").read_text()))
         except (OSError, ValueError):
             return None
 
 
-def _blame(posted: list[Status | None], own: Status, silent_since: float, under_nccl: bool) -> str:
+def _blame(posted: list[RankStatus | None], own: RankStatus, silent_since: float, under_nccl: bool) -> str:
     """Name the rank that the others wait for: one that is silent, waits for nobody, or is furthest behind."""
 
-    def furthest_behind(statuses: list[Status]) -> Status:
+    def furthest_behind(statuses: list[RankStatus]) -> RankStatus:
         return min(statuses, key=lambda status: (status.phases_done, status.collectives))
 
-    def where(status: Status) -> str:
+    def where(status: RankStatus) -> str:
         return f"at step {status.step}, in {status.phase}"
 
     known = [status for status in posted if status is not None] or [own]

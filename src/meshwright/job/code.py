@@ -26,7 +26,7 @@ _FACTORIES = {
 
 @dataclass(frozen=True)
 class Code:
-    """None stands for the built-in one."""
+    """The user's objects for one job. Where a field is None, the built-in object is used."""
 
     model: Any = None
     task: Any = None

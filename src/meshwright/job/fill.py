@@ -40,14 +40,14 @@ def fill_model(
 
 
 def _unset(shard: Shard) -> float:
-    """A value that no initialisation gives."""
+    """The marker for elements that are not filled yet: a value that no initialisation gives."""
     if shard.local.is_floating_point() or shard.local.is_complex():
         return torch.nan
     return torch.iinfo(_raw(shard).dtype).max - 2
 
 
 def _raw(shard: Shard) -> torch.Tensor:
-    """Booleans as bytes, which have room for a third value."""
+    """The shard's tensor, with booleans viewed as bytes, which have room for the marker."""
     return shard.local.view(torch.uint8) if shard.local.dtype == torch.bool else shard.local
 
 
@@ -69,7 +69,7 @@ def _check_filled(shards: Sequence[Shard], provider: ModelProvider) -> None:
 def fill_rest(
     model: Model, seed: int, runtime: Runtime, have: set[str], checkpoint: Checkpoint | None
 ) -> None:
-    """Frozen weights that a checkpoint leaves out, and no source has, must be drawn from the same seed."""
+    """Fill what a checkpoint did not give. Frozen weights that are drawn again need that run's seed."""
     drawn = fill_model(model, seed, runtime, have)
     if checkpoint and checkpoint.trainer and not checkpoint.has_frozen:
         then = checkpoint.trainer.setting("train", "seed")
@@ -83,7 +83,7 @@ def fill_rest(
 
 
 def read_weights(model: Model, checkpoint: Checkpoint, exact: bool) -> set[str]:
-    """Returns the names that were read. Unless `exact`, the model may have adapters that are new."""
+    """Load a checkpoint's weights and return their names. Unless `exact`, it may lack the adapters."""
     stored, state = checkpoint.under(MODEL), checkpoint.trainer
     needed = model.shapes.keys() if checkpoint.has_frozen else model.trained if exact else set()
     optional = [name for name in model.shapes if name not in needed or (is_adapter(name) and not exact)]

@@ -10,9 +10,9 @@ from meshwright.runtime.session import Runtime
 
 
 def build_reference(resolved: Resolved, runtime: Runtime) -> tuple[Model, str | None]:
-    """A collective call. Its weights come from where the run's first did, so no checkpoint holds them.
+    """Build the reference model with the run's initial weights, so that it is never saved. A collective call.
 
-    Also says which checkpoint that is, if any, so that a resume can insist on the same one.
+    If the run is a branch, also describe its checkpoint, so that a resume can insist on the same one.
     """
     config, have, checkpoint, origin = resolved.config, set[str](), None, None
     model = build_model(replace(resolved, config=without_masters(config)), runtime)

@@ -31,8 +31,8 @@ from meshwright.launch.nodes import Nodes
 from meshwright.launch.ranks import Rank, start_rank
 
 logger = logging.getLogger(__name__)
-_LAST_WORDS_SEC = 2  # For the other ranks to finish their logs, once the cause is known.
-_CAUSE_SEC = 10  # For the cause to show, while ranks have only lost contact with another.
+_FINISH_LOGS_SEC = 2  # How long the other ranks may write their logs, once the cause is known.
+_CAUSE_SEC = 10  # How long to wait for the cause, while ranks only report that they lost another.
 
 
 class Stopped(Exception):
@@ -65,7 +65,7 @@ class Agent(SimpleElasticAgent):
         self._signals: list[int] | None = None
 
     def results(self) -> list[Any]:
-        """What this node's ranks returned. Raises the first failure once no restart is left."""
+        """Run the ranks and return their results. Raise the first failure once no restart is left."""
         return list(self.run().return_values.values())
 
     def passing_on_signals(self) -> contextlib.AbstractContextManager[None]:
@@ -111,7 +111,7 @@ class Agent(SimpleElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         self._wait(0.5)
-        running = self._running()  # Asked first: a rank may fail between the two questions.
+        running = self._running()  # Before `_failures`, since a rank may fail between the two calls.
         if not self._failures():
             if running:
                 return RunResult(WorkerState.HEALTHY)
@@ -166,7 +166,7 @@ class Agent(SimpleElasticAgent):
         while True:
             running = self._running()
             first = min(self._failures(), key=lambda failure: (failure.kind == "peer", failure.time))
-            patience = _CAUSE_SEC if first.kind == "peer" else _LAST_WORDS_SEC
+            patience = _CAUSE_SEC if first.kind == "peer" else _FINISH_LOGS_SEC
             if not running or time.monotonic() - began > patience:
                 return first
             self._wait(0.1)

@@ -19,9 +19,9 @@ from meshwright.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 JOIN_SEC = 900
-"""How long the first node waits for the least that the job needs."""
+"""How long the first node waits for the minimum number of nodes."""
 LAST_CALL_SEC = 10
-"""How long those then wait for more."""
+"""How long those nodes then wait for more to join."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def parse_nnodes(text: str) -> tuple[int, int]:
 
 @contextmanager
 def one_node() -> Iterator[Nodes]:
-    """A store on a free port that only this machine can reach."""
+    """Start a store on a free port that only this machine can reach."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     server = dist.TCPStore(LOOPBACK, port, None, True, multi_tenant=True, master_listen_fd=listener.detach())
@@ -51,7 +51,7 @@ def one_node() -> Iterator[Nodes]:
 
 
 def nodes_at(endpoint: str, least: int, most: int, *, is_host: bool | None = None) -> Nodes:
-    """The launcher on the endpoint's host serves the meeting."""
+    """Meet the other nodes at an address. The launcher on that host serves the store."""
     try:
         host, _ = parse_rendezvous_endpoint(endpoint, default_port=0)
     except ValueError:
@@ -62,7 +62,7 @@ def nodes_at(endpoint: str, least: int, most: int, *, is_host: bool | None = Non
 
 
 def nodes_in(run_dir: Path, least: int, most: int) -> Nodes:
-    """Meet in a file, so that no one node has to stay alive."""
+    """Meet the other nodes in a file, so that the job survives the loss of any node."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:

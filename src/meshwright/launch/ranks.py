@@ -18,10 +18,8 @@ from typing import Any
 from meshwright.guards.failures import Failure, aborted_by_nccl
 from meshwright.guards.signals import STOP_SIGNALS, blocking
 
-_PRELOAD = [
-    *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"),
-    *("meshwright.train.trainer", __name__),
-]
+_TORCH_MODULES = ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"]
+_PRELOAD = [*_TORCH_MODULES, "meshwright.train.trainer", __name__]
 
 
 @dataclass(frozen=True)
@@ -37,18 +35,20 @@ class Rank:
         return pickle.loads(self.result_file.read_bytes())
 
     def failure(self) -> Failure | None:
-        """None while the rank runs, and after it has returned."""
+        """Why the rank failed, or None if it is running or has returned."""
         if (status := self.process.exitcode) is None or (status == 0 and self.result_file.exists()):
             return None
-        if told := Failure.told(self.error_file):
-            return told
+        if reported := Failure.from_error_file(self.error_file):
+            return reported
         # The rank's watchdog ends it before NCCL does, unless another thread holds the GIL.
         if status == -signal.SIGABRT and (aborted := aborted_by_nccl(self.error_file, self.number)):
             return aborted
         how = f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
         if status == -signal.SIGKILL:
             how += ". If nobody sent that, the host ran out of memory: try a lower train.micro_batch_size"
-        return Failure("run", f"Rank {self.number} {how}.", time=0)  # Before what it caused in the others.
+        return Failure(
+            "run", f"Rank {self.number} {how}.", time=0
+        )  # It sorts before the failures that it caused.
 
     def send(self, number: int) -> None:
         if self.process.pid and self.process.is_alive():
@@ -81,7 +81,7 @@ def start_rank(call: bytes, number: int, env: dict[str, str], folder: Path, *, f
 
 
 def start_forkserver() -> None:
-    """Slurm signals a task's children too. These helpers inherit a mask that lets them live on."""
+    """Start multiprocessing's helpers with the stop signals blocked, since Slurm signals them too."""
     multiprocessing.set_forkserver_preload(_PRELOAD)
     for ensure_running in (resource_tracker.ensure_running, forkserver.ensure_running):
         with blocking(STOP_SIGNALS):
@@ -112,9 +112,8 @@ def _main(
         function, args = pickle.loads(call)
         result_file.write_bytes(pickle.dumps(function(*args)))
     except BaseException as error:
-        failure = Failure.of(
-            error.with_traceback(error.__traceback__ and error.__traceback__.tb_next), number
-        )
+        below_main = error.__traceback__ and error.__traceback__.tb_next
+        failure = Failure.of(error.with_traceback(below_main), number)
         if not failure.tell_launcher():
             print(failure.message, file=sys.stderr)
         sys.stdout.flush()

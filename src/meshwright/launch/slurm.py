@@ -49,7 +49,7 @@ exit "$status"
 
 @dataclass(frozen=True)
 class Submission:
-    """A batch script, and the config that it runs whatever becomes of the job file."""
+    """A batch script, and a copy of the config for it to run, so that later edits of the job do not count."""
 
     script: str
     frozen: str
@@ -134,7 +134,7 @@ def note_preemption(config: Config) -> None:
 
 
 def _cores_and_memory(slurm: SlurmConfig, nproc: int) -> tuple[int | None, str | None]:
-    """What to ask for on each node, or None where `slurm.options` decide."""
+    """The cores and memory to ask for on each node. Either is None if `slurm.options` set it."""
     given = {option.partition("=")[0] for option in slurm.options}
     whole_node, gpus = "--exclusive" in slurm.options, slurm.gpus_per_node
     cores = slurm.cpus_per_node or (_CORES_PER_GPU * gpus if gpus else _CORES_PER_CPU_RANK * nproc)

@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class _Stdout(logging.Handler):
-    """Looks the stream up each time, because the progress bar replaces it in order to stay below the log."""
+    """A handler that looks `sys.stdout` up each time, because the progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.capitalize()}: "
@@ -27,7 +27,7 @@ class _Stdout(logging.Handler):
 
 
 class _File(logging.FileHandler):
-    """A full disk costs lines of the log, and does not take the place of the run's own outcome."""
+    """A log file that ignores failed writes, so that a full disk does not hide the run's own outcome."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):

@@ -19,7 +19,7 @@ Kind = Literal["start", "checkpoint"]
 class Event:
     kind: Kind
     step: int
-    """The steps taken before it. A start after step 0 is a resume."""
+    """The steps taken before the event. A start at a step above 0 is a resume."""
     layout: str
 
 

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one line a step, each step once."""
+"""`metrics.jsonl`, which has one line for each step."""
 
 import json
 import math
@@ -15,7 +15,7 @@ FILE = "metrics.jsonl"
 
 
 class History:
-    """Opening it at `step` drops the lines of later steps, which a resumed run will write again."""
+    """The file, open for appending. Lines after `step` are dropped, since a resumed run writes them again."""
 
     def __init__(self, run_dir: Path, step: int) -> None:
         self._file = (run_dir / FILE).open("a+b", buffering=0)
@@ -24,14 +24,14 @@ class History:
         )
 
     def append(self, record: Mapping[str, Any]) -> None:
-        """JSON has no NaN or infinity, so they are written as null."""
+        """Write one line. JSON has no NaN or infinity, so they become null."""
         plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
         line = json.dumps(plain).encode() + b"\n"
         while line:  # A full disk first shows as a short write.
             line = line[self._file.write(line) :]
 
     def sync(self) -> None:
-        """Before a checkpoint, so that no crash leaves it ahead of the history."""
+        """Flush to disk. Call this before a save, so that no crash leaves a checkpoint ahead of the file."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:

@@ -59,7 +59,7 @@ class Metric:
 
 
 class Sum(Metric):
-    """`update(values)`"""
+    """The sum of the values given to `update(values)`."""
 
     slots: ClassVar = {"total": "sum"}
 
@@ -71,7 +71,7 @@ class Sum(Metric):
 
 
 class Mean(Metric):
-    """`update(values)` or `update(values, weights)`, with a weight for each value or each row."""
+    """The mean of `update(values)` or `update(values, weights)`, with a weight for each value or row."""
 
     slots: ClassVar = {"total": "sum", "weight": "sum"}
 
@@ -102,7 +102,7 @@ class Accuracy(Mean):
 
 
 class Max(Metric):
-    """`update(values)`"""
+    """The largest value given to `update(values)`."""
 
     slots: ClassVar = {"extreme": "max"}
 
@@ -115,7 +115,7 @@ class Max(Metric):
 
 
 class Min(Max):
-    """`update(values)`"""
+    """The smallest value given to `update(values)`."""
 
     slots: ClassVar = {"extreme": "min"}
 
@@ -132,7 +132,7 @@ def _parse(slot: Slot) -> tuple[str, tuple[int, ...]]:
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """`{"a": {"b": [x]}}` gives `("a/b/0", x)`."""
+    """The path and value of each leaf of a tree: `{"a": {"b": [x]}}` gives `("a/b/0", x)`."""
     if isinstance(tree, Tensor):
         tree = tree.tolist()
     if isinstance(tree, Mapping | list | tuple):
@@ -162,8 +162,8 @@ class MetricSet:
         self.reset()
 
     def focus(self, real: Tensor | None) -> None:
-        """Updates now come from rows of which these are real, on the host. None drops all updates."""
-        # The values too, since a task may give the same objects for training and for evaluation.
+        """Tell the metrics which rows of the next updates are real, by a host mask. None drops them all."""
+        # Also set their buffers, since a task may use the same objects in training and in evaluation.
         for name, metric in self._metrics.items():
             metric._values, metric._real, metric._is_attached = self._values[name], real, True
 

@@ -140,7 +140,7 @@ class MLflow(RunIdTracker):
 
 
 def named_trackers(config: Config) -> list[Tracker]:
-    """Those of `log.trackers`, not yet started."""
+    """Create the trackers that `log.trackers` names, without starting them."""
     classes = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
     for name in config.log.trackers:
         if importlib.util.find_spec(name) is None:

@@ -25,17 +25,17 @@ class Tracker:
         """Connect here. `hyperparameters` is the job as flat keys; `step` is 0, or the step resumed from."""
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        """With the step's line of `metrics.jsonl`, less `step`."""
+        """Called with the step's line of `metrics.jsonl`, without its `step` key."""
 
     def close(self, failed: bool) -> None:
-        """When `fit` ends, for whatever reason."""
+        """Called when `fit` ends, for whatever reason."""
 
     def state_dict(self) -> dict[str, Any]:
         """JSON values to keep in a checkpoint, such as the id of a run."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """On a resume, before `start`."""
+        """Called on a resume, before `start`."""
 
 
 class RunIdTracker(Tracker):
@@ -53,7 +53,7 @@ class Trackers:
     """Hands each call to the trackers' threads, and waits for an answer no longer than a few seconds."""
 
     def __init__(self, trackers: Sequence[Tracker], states: Mapping[str, Any]) -> None:
-        """`states` comes from a checkpoint. That of a tracker which is absent or failing is passed on."""
+        """`states` comes from a checkpoint. An absent or failing tracker's state goes on to the next one."""
         self._states = dict(states)
         self._workers: dict[str, _Worker] = {}
         for tracker in trackers:
@@ -151,7 +151,9 @@ class _Worker:
             self._has_dropped = True
             logger.warning(
                 "The tracker %s is %d lines behind. From step %d it misses the lines that find it so.",
-                *(self.name, MAX_BACKLOG, step),
+                self.name,
+                MAX_BACKLOG,
+                step,
             )
 
     def refresh_state(self) -> threading.Event:
@@ -168,7 +170,7 @@ class _Worker:
         return closed
 
     def abandon(self) -> None:
-        """If the tracker ever answers, it is closed without the lines that were waiting."""
+        """Drop the waiting lines. If the tracker ever answers, it is only closed."""
         self._is_abandoned = True
 
     def _request(self, what: str, action: Callable[[], None]) -> threading.Event:

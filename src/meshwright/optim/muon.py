@@ -37,7 +37,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Piece:
-    """A matrix, or some of a stack of experts' matrices, and who has which part of it."""
+    """A matrix or a stack of them, the part that each rank holds, and the rank that orthogonalizes it."""
 
     name: str
     box: Box
@@ -46,13 +46,13 @@ class _Piece:
 
     @property
     def senders(self) -> dict[int, Box]:
-        """One holder of each distinct part; the worker itself where it is one."""
+        """One rank to send each distinct part. The worker is preferred, since it need not send."""
         ranks = sorted(self.holders, key=lambda rank: rank == self.worker)
         return {rank: box for box, rank in {self.holders[rank]: rank for rank in ranks}.items()}
 
 
 class Muon(SkippableOptimizer):
-    """Making one and stepping it are collective calls among the ranks of a stage."""
+    """Muon for the shards of one stage. Creating it and `step` are collective calls among its ranks."""
 
     def __init__(
         self, groups: Any, shards: Mapping[Tensor, Shard], runtime: Runtime, **defaults: Any
@@ -68,7 +68,7 @@ class Muon(SkippableOptimizer):
         self._rounds = _share_out({name: s.shape for name, (s, _) in self._weights.items()}, boxes)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)  # It replaces the groups.
+        super().load_state_dict(state_dict)  # This replaces the groups that `_weights` refers to.
         groups = {tensor: group for group in self.param_groups for tensor in group["params"]}
         self._weights = {name: (shard, groups[shard.local]) for name, (shard, _) in self._weights.items()}
 
@@ -111,7 +111,7 @@ class Muon(SkippableOptimizer):
             state["momentum_buffer"] = torch.zeros_like(grad)
         average = state["momentum_buffer"].lerp(grad.mul_(self.factor), 1 - group["momentum"])
         self.store(state["momentum_buffer"], average)
-        return grad.lerp(average, group["momentum"]).to(self._dtype)  # Nesterov's.
+        return grad.lerp(average, group["momentum"]).to(self._dtype)  # Nesterov momentum.
 
     def _exchange(self, outgoing: list[tuple[int, Tensor]], incoming: list[tuple[int, Tensor]]) -> None:
         """Send each tensor to its rank, and fill each from its rank. Both sides list them in one order."""

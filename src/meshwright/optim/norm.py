@@ -7,8 +7,11 @@ from torch import Tensor
 
 
 def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
-    """In float64. torch's float32 norm of a whole matrix is off by 1e-4, by an amount that depends on
-    the shard; norms of single rows are short enough to be exact, and need no float64 copy."""
+    """Sum the squares of all elements in float64.
+
+    torch's float32 norm of a whole matrix is off by 1e-4, by an amount that depends on the shard. The norms
+    of single rows are accurate, and need no float64 copy.
+    """
     norms = [torch.zeros(1, device=device)]
     for tensor in tensors:
         if tensor.ndim < 2:

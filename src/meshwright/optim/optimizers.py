@@ -4,6 +4,7 @@ They work on the shards' plain local tensors, so that one fused call covers ever
 dispatch is on the path. That is right for any rule that treats each element by itself.
 """
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -44,16 +45,20 @@ class Optimizers:
         self.shards = {shard.local: shard for stage in stages for shard in stage}
         self._optimizers: list[Optimizer] = []
         for stage in filter(None, stages):
-            self._optimizers += (
-                [factory(_groups(stage, config, False))] if factory else self._built_in(stage, runtime)
-            )
-        self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+            if factory:
+                self._optimizers.append(factory(_groups(stage, config, spare_vectors=False)))
+            else:
+                self._optimizers += self._built_in(stage, runtime)
         self._peaks = [group["lr"] for group in self._groups]
         self._schedulers = [schedule(o, total_steps) for o in self._optimizers] if schedule else None
         self._step = 1
         for optimizer in self._optimizers if factory else ():
             if type(optimizer).__name__ in _NEED_WHOLE_MATRICES:
                 self._require_whole(type(optimizer).__name__, list(self.shards.values()))
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _built_in(self, shards: Sequence[Shard], runtime: Runtime) -> list[Optimizer]:
         config, given = self._config, self._config.optimizer
@@ -64,8 +69,8 @@ class Optimizers:
         optimizers: list[Optimizer] = []
         if matrices:
             rates = {"lr": given.lr, "weight_decay": given.weight_decay, "momentum": given.muon_momentum}
-            optimizers.append(Muon(_groups(matrices, config, True), self.shards, runtime, **rates))
-        if groups := _groups([shard for shard in shards if shard not in matrices], config, True):
+            optimizers.append(Muon(_groups(matrices, config), self.shards, runtime, **rates))
+        if groups := _groups([shard for shard in shards if shard not in matrices], config):
             if any(tensor.dtype == torch.bfloat16 for tensor in self.shards):
                 optimizers.append(StochasticAdamW(groups, self.shards, config.train.seed, **settings))
             else:
@@ -89,7 +94,7 @@ class Optimizers:
         else:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-                for scheduler in self._schedulers * (step - self._step):
+                for _, scheduler in itertools.product(range(self._step, step), self._schedulers):
                     scheduler.step()
         self._step = step
         return next((float(group["lr"]) for group in self._groups if not group.get("has_own_lr")), None)
@@ -148,7 +153,6 @@ class Optimizers:
                 if entries := state[self.shards[tensor].name]:
                     saved["state"][index] = saved["state"].get(index, {}) | entries
             optimizer.load_state_dict(saved)
-        self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _require_whole(self, rule: str, shards: list[Shard]) -> None:
         for shard in shards:
@@ -172,7 +176,7 @@ def _suits_muon(shard: Shard, excepted: Sequence[str]) -> bool:
     return len(shard.shape) in (2, 3) and not any(matches(n, pattern) for n in names for pattern in excepted)
 
 
-def _groups(shards: Sequence[Shard], config: Config, spare_vectors: bool) -> list[dict[str, Any]]:
+def _groups(shards: Sequence[Shard], config: Config, spare_vectors: bool = True) -> list[dict[str, Any]]:
     """torch's parameter groups, with names. Only what differs from the optimizer's defaults is set."""
     groups: dict[tuple[Any, ...], list[tuple[str, Tensor]]] = {}
     for shard in shards:

@@ -16,14 +16,14 @@ from meshwright.runtime.shards import Shard
 
 
 def round_stochastically(values: Tensor, generator: torch.Generator) -> Tensor:
-    """From float32, which it overwrites, to bfloat16: the upper half of the same bits."""
+    """Round float32 `values` to bfloat16, which is the upper half of their bits. This overwrites `values`."""
     bits = values.view(torch.int32)
     bits += torch.randint(1 << 16, bits.shape, generator=generator, dtype=torch.int32, device=bits.device)
     return bits.bitwise_and_(-(1 << 16)).view(torch.float32).bfloat16()
 
 
 class StochasticAdamW(SkippableOptimizer):
-    """The moments are bfloat16 and are rounded in the same way."""
+    """AdamW that rounds its bfloat16 weights and moments stochastically."""
 
     def __init__(self, groups: Any, shards: Mapping[Tensor, Shard], seed: int, **defaults: Any) -> None:
         super().__init__(groups, defaults)

@@ -1,4 +1,4 @@
-"""The base of our own optimizers, which scale gradients and skip a step without the host knowing of it."""
+"""The base class of the package's optimizers, which scale gradients and skip steps on the device."""
 
 import torch
 from torch import Tensor
@@ -15,4 +15,4 @@ class SkippableOptimizer(torch.optim.Optimizer):
         torch.where(self.applies, values, target, out=target)
 
     def forget_step(self) -> None:
-        """The last step turned out to be skipped: undo what the host counted of it."""
+        """Undo what the host counted for the last step, which turned out to be skipped."""

@@ -1,4 +1,4 @@
-"""What a loop of the user's own needs, as methods of one runtime."""
+"""The runtime of a hand-written loop, with methods to wrap, clip, sample, save and load."""
 
 import atexit
 import math
@@ -28,7 +28,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 class LoopRuntime(Runtime):
-    """What `setup_distributed` returns. Every rank makes the same calls."""
+    """The runtime that `setup_distributed` returns. Every rank makes the same calls on it."""
 
     def wrap_model(
         self,
@@ -101,11 +101,10 @@ class LoopRuntime(Runtime):
     def load_checkpoint(
         self, path: str | Path, model: nn.Module, optimizer: Optimizer | None = None
     ) -> dict[str, Any] | None:
-        """Load a checkpoint, or a run's newest whole one, in any layout. Returns its `state` with `step`;
-        or None, if there is no checkpoint."""
+        """Load a checkpoint, or a run's newest whole one. Return its `state` and `step`, or None if none."""
         path = expanded(path)
         load = find_checkpoint if (path / MANIFEST).exists() else newest_whole
-        # Listed first: what a live run saves meanwhile is not something that `load` has refused.
+        # List before loading, so that a checkpoint which a live run saves meanwhile is not set aside.
         earlier = folders.list_checkpoints(path) if self.is_main_process else []
         if (checkpoint := load(path, self)) is None:
             return None
@@ -118,7 +117,7 @@ class LoopRuntime(Runtime):
 
 
 def setup_distributed(config: ConfigLike | DistributedConfig = None) -> LoopRuntime:
-    """Join the ranks that torchrun or Slurm started, or run alone. Of a job, `[distributed]` is read."""
+    """Join the ranks that torchrun or Slurm started, or run alone. Only `[distributed]` is read."""
     started = start_runtime(config if isinstance(config, DistributedConfig) else as_config(config))
     runtime = LoopRuntime(**vars(started))
     atexit.register(runtime.close)

@@ -24,7 +24,7 @@ from meshwright.weights.load import saved_shapes
 
 
 def shard_of(name: str, tensor: Tensor, runtime: Runtime) -> Shard:
-    """Of a plain tensor, such as a running mean that differs between ranks, the main rank's counts."""
+    """This rank's part of a tensor. A plain tensor may differ between ranks, and the main rank owns it."""
     start, owner, copies = [0] * tensor.ndim, runtime.is_main_process, None
     if isinstance(tensor, DTensor):
         mesh, (*outer, last) = tensor.device_mesh, tensor.placements

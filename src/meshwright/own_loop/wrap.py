@@ -37,7 +37,7 @@ def wrap_model(
     recompute: Recompute,
     cpu_offload: bool,
 ) -> None:
-    """In place. A collective call."""
+    """Shard `model` in place. A collective call."""
     with runtime.raise_on_all_ranks():
         _check_choice("strategy", strategy, (None, *get_args(Strategy)))
         _check_choice("recompute", recompute, get_args(Recompute))
@@ -99,11 +99,11 @@ def _check_model(model: nn.Module, runtime: Runtime, cpu_offload: bool) -> None:
     for name, weight in model.named_parameters():
         if weight.is_meta:
             raise InputError(f"{name} is on the meta device; wrap_model needs a model that has its weights.")
-    check_shardable(model)  # Also alone, so that a script which runs there runs on many ranks.
+    check_shardable(model)  # Also in one process, so that a script which runs there runs on many ranks.
 
 
 def _replicas(strategy: Strategy | None, runtime: Runtime) -> int:
-    """How many copies of the sharded weights there are. The layout may not say otherwise."""
+    """The number of copies of the sharded weights. Refuses a strategy that the layout contradicts."""
     layout, ranks = runtime.layout, runtime.world_size
     if strategy == "hybrid" and layout.dp_replicate == 1:
         sizes = set(runtime.all_gather_objects(find_place().local_world_size))
@@ -128,7 +128,7 @@ def _mesh(replicas: int, runtime: Runtime) -> DeviceMesh | None:
 
 
 def _choose(model: nn.Module, wrap: Wrap) -> list[nn.Module]:
-    """The blocks, inner ones first."""
+    """The modules that `wrap` selects as blocks, with inner ones before those that contain them."""
     if wrap == "auto":
         return blocks.repeated_blocks(model)
     called = {
@@ -162,7 +162,7 @@ def _choose(model: nn.Module, wrap: Wrap) -> list[nn.Module]:
 
 @torch.no_grad()
 def _take_main_ranks_values(model: nn.Module, runtime: Runtime) -> None:
-    """Each rank may have drawn its own. One tensor at a time is on the device."""
+    """Broadcast the main rank's tensors one at a time, since each rank may have drawn its own values."""
     for tensor in (*model.parameters(), *model.buffers()):
         copy = tensor.to(runtime.device, copy=True, memory_format=torch.contiguous_format)
         dist.broadcast(copy, 0, runtime.mesh.world.group)

@@ -18,7 +18,7 @@ from meshwright.runtime.session import Runtime
 
 
 def shard_stage(stage: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime) -> None:
-    """Make units of the experts, the blocks, and all the rest. Weights on a one-rank mesh stay plain."""
+    """Make FSDP units of the experts, the blocks, and the rest. Weights on a one-rank mesh stay plain."""
     layout, mesh = runtime.layout, runtime.mesh
     experts = [module for module in stage.modules() if holds_experts(module)]
     if mesh.dense is None and not (experts and mesh.experts):
@@ -90,7 +90,7 @@ def _untied(blocks: Sequence[nn.Module], model: nn.Module) -> list[nn.Module]:
 
 
 def _even_dim(ranks: int) -> Any:
-    """Fewer experts than ranks would leave most ranks with padding, so cut each expert's rows instead."""
+    """Choose the dim to shard. With fewer experts than ranks, dim 0 would leave most ranks only padding."""
     return lambda p: Shard(1 if p.ndim > 1 and p.shape[0] % ranks and p.shape[1] % ranks == 0 else 0)
 
 
@@ -99,7 +99,7 @@ def units(stage: nn.Module) -> Iterator[FSDPModule]:
 
 
 def prepare_backward(stage: nn.Module, runtime: Runtime, is_last: bool) -> None:
-    """Before each micro-batch without a pipeline: put off whatever can wait for the step's last one."""
+    """Put off FSDP's reductions until the last micro-batch where possible. A pipeline does this itself."""
     if isinstance(stage, FSDPModule):
         now = is_last or (reshards(runtime) and runtime.mesh.fsdp.size > 1)
         stage.set_requires_gradient_sync(now)

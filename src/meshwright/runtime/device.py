@@ -58,7 +58,7 @@ def cores_of_rank(place: Place) -> int:
 
 
 def _share_cores(place: Place) -> None:
-    """Each rank would otherwise start a thread for every core, and crowd out those that feed the devices."""
+    """Limit torch to this rank's share of the cores. Otherwise each rank starts a thread for every core."""
     if place.local_world_size == 1:
         return
     chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]  # A list gives the nested levels.

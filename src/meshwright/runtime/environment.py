@@ -21,7 +21,7 @@ class Place:
     """Where the ranks meet."""
     port: int | None = None
     launcher: str | None = None
-    """`torchrun` (or our own launcher, which speaks its language), `slurm`, or None when alone."""
+    """`torchrun` (also for our launcher, which sets the same variables), `slurm`, or None when alone."""
 
 
 def find_place(env: Mapping[str, str] | None = None) -> Place:

@@ -1,4 +1,4 @@
-"""One gloo group of all ranks, on which the hosts agree without waiting for their devices."""
+"""One gloo group of all ranks, over which the hosts communicate without waiting for their devices."""
 
 import socket
 from datetime import timedelta
@@ -27,7 +27,7 @@ def connect(world: dist.ProcessGroup, timeout: timedelta) -> dist.ProcessGroup:
     except RuntimeError as error:
         failure = error
     # This also brings the ranks together, so that the short timeout below covers only connecting.
-    _raise_on_all_ranks(failure, dist.PrefixStore("interface", store), max(timeout, timedelta(minutes=5)))
+    _meet_or_raise(failure, dist.PrefixStore("interface", store), max(timeout, timedelta(minutes=5)))
     patience = timedelta(seconds=_CONNECT_SEC + world.size() / 10)
     try:
         group = dist.new_group(backend="gloo", timeout=patience)
@@ -35,7 +35,7 @@ def connect(world: dist.ProcessGroup, timeout: timedelta) -> dist.ProcessGroup:
     except RuntimeError as error:
         failure = error
     try:
-        _raise_on_all_ranks(failure, dist.PrefixStore("connect", store), max(timeout, 10 * patience))
+        _meet_or_raise(failure, dist.PrefixStore("connect", store), max(timeout, 10 * patience))
     except RunError:
         if group is not None:
             dist.destroy_process_group(group)
@@ -45,7 +45,7 @@ def connect(world: dist.ProcessGroup, timeout: timedelta) -> dist.ProcessGroup:
     return group
 
 
-def _raise_on_all_ranks(failure: Exception | None, store: dist.Store, patience: timedelta) -> None:
+def _meet_or_raise(failure: Exception | None, store: dist.Store, patience: timedelta) -> None:
     """Wait for all ranks in the store, which needs neither gloo nor a device, and raise the first failure."""
     rank = dist.get_rank()
     # An adopted group's store outlives a runtime, so each start has keys of its own.

@@ -17,7 +17,7 @@ from meshwright.config import DistributedConfig
 
 @dataclass(frozen=True)
 class Axis:
-    """The ranks that differ from this one only along one axis. Absent, it is rank 0 of 1 with no group."""
+    """The ranks that differ from this one only along one axis. An unused axis has size 1 and no group."""
 
     name: str = ""
     rank: int = 0
@@ -69,7 +69,7 @@ class Groups:
         """Whether this rank has failed in a run, after which the others may never join its collectives."""
 
     def mine(self, partition: list[list[int]]) -> dist.ProcessGroup | None:
-        """Every rank passes the same lists of ranks, and gets the group of the list that it is in."""
+        """Return the group that this rank is in. Every rank passes the same `partition` of the ranks."""
         found = None
         for ranks in map(tuple, partition):
             if ranks not in self._made:
@@ -92,7 +92,7 @@ class Groups:
 
 
 def build_mesh(layout: DistributedConfig, device: torch.device, groups: Groups) -> Mesh:
-    """A collective call. `layout` is resolved."""
+    """Make the process groups of a resolved `layout`. A collective call."""
     if layout.world_size == 1:
         return Mesh()
     rank = dist.get_rank()

@@ -12,6 +12,11 @@ from torch._subclasses import fake_tensor as fake_tensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+is_view = torch.Tensor._is_view
+foreach_mul_, foreach_add_, foreach_copy_ = torch._foreach_mul_, torch._foreach_add_, torch._foreach_copy_
+cpu_flash_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(torch.Tensor, function, tree)
@@ -27,7 +32,7 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def forget_meshes() -> None:
-    """DTensor caches each result's mesh. A later mesh of the same ranks would get that one's dead groups."""
+    """Clear DTensor's cache of meshes, or a later mesh of the same ranks would get destroyed groups."""
     from torch.distributed.tensor import debug
 
     debug._clear_sharding_prop_cache()
@@ -37,7 +42,7 @@ def forget_meshes() -> None:
 def replaced_parameters(
     modules: Iterable[torch.nn.Module], change: Callable[[torch.Tensor], Any]
 ) -> Iterator[None]:
-    """For a while, the modules hold what `change` makes of their own parameters. Ties stay tied."""
+    """During the block, replace each of the modules' parameters by `change` of it. Ties stay tied."""
     slots = [(m._parameters, name, p) for m in modules for name, p in m._parameters.items() if p is not None]
     changed = {weight: change(weight) for weight in dict.fromkeys(weight for _, _, weight in slots)}
     for held, name, weight in slots:
@@ -47,22 +52,6 @@ def replaced_parameters(
     finally:
         for held, name, weight in slots:
             held[name] = weight
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
-
-
-def foreach_mul_(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
-    torch._foreach_mul_(tensors, factor)
-
-
-def foreach_add_(tensors: list[torch.Tensor], others: list[torch.Tensor]) -> None:
-    torch._foreach_add_(tensors, others)
-
-
-def foreach_copy_(tensors: list[torch.Tensor], others: list[torch.Tensor]) -> None:
-    torch._foreach_copy_(tensors, others)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -76,18 +65,14 @@ def onednn_weight_gradient(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return torch.ops.aten.mkldnn_linear_backward_weights(grad.to_mkldnn(), x.to_mkldnn(), like, False)[0]
 
 
-def cpu_flash_forward(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args, **kwargs)
-
-
-def cpu_flash_backward(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*args, **kwargs)
-
-
 # torch's functional collectives. Each returns at once, with a tensor that `wait_for` makes readable.
 _collectives = torch.ops._c10d_functional
 COLLECTIVE_OPERATORS = (
-    *("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "wait_tensor"),
+    "all_reduce",
+    "all_gather_into_tensor",
+    "reduce_scatter_tensor",
+    "all_to_all_single",
+    "wait_tensor",
 )
 
 
@@ -202,7 +187,7 @@ def nccl_backend(group: torch.distributed.ProcessGroup) -> Any:
 
 
 def collectives_queued(group: torch.distributed.ProcessGroup) -> int:
-    """Backends other than NCCL and gloo raise a `RuntimeError`."""
+    """How many collectives the group has queued. Backends other than NCCL and gloo raise `RuntimeError`."""
     return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
 
 

@@ -3,11 +3,10 @@
 A collective of NCCL returns once it is queued, so a rank's stack does not show that it waits for others.
 """
 
-import contextlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,7 +26,7 @@ def count_queued() -> int:
     """How many collectives this rank has queued, in all its groups."""
     total = 0
     for group in private.process_groups():
-        with contextlib.suppress(RuntimeError):
+        with suppress(RuntimeError):
             total += private.collectives_queued(group)
     return total
 
@@ -50,7 +49,7 @@ def nccl_error() -> Literal["timeout", "connection"] | None:
 
 @contextmanager
 def dumping_to(prefix: Path) -> Iterator[str]:
-    """Have NCCL write its record to `prefix` and the rank, or yield the prefix that the user chose."""
+    """Yield the prefix of NCCL's record files: the one that the user has set, or else `prefix`."""
     if chosen := next(filter(None, map(os.environ.get, _PREFIX_VARIABLES)), None):
         yield chosen
         return
@@ -62,14 +61,14 @@ def dumping_to(prefix: Path) -> Iterator[str]:
 
 
 def is_recording() -> bool:
-    """torch records the last 2,000 collectives unless the user says otherwise."""
+    """Whether the flight recorder is on. By default it keeps the last 2,000 collectives."""
     size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
     return size != "0"
 
 
 def dump(path: Path) -> None:
     """Write NCCL's record as NCCL itself does after a timeout. A failed write is passed over."""
-    with contextlib.suppress(OSError, RuntimeError):
+    with suppress(OSError, RuntimeError):
         write_atomically(path, private.nccl_flight_record())
 
 

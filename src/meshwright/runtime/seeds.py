@@ -1,4 +1,4 @@
-"""Seeds that are a function of the job's seed and of a place in the run, so that no generator has state."""
+"""Seeds derived from the job's seed and a place in the run, so that no generator's state is saved."""
 
 import hashlib
 import random

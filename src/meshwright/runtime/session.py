@@ -49,12 +49,12 @@ class Runtime:
     world_size: int
     device: torch.device
     layout: DistributedConfig
-    """With concrete degrees."""
+    """The `[distributed]` section, with each -1 replaced by its degree."""
     mesh: Mesh
     groups: Groups
     owns_world: bool
     host_group: dist.ProcessGroup | None = None
-    """All ranks, for tensors on the host. None on one rank, and where gloo cannot connect."""
+    """The group of all ranks for tensors on the host. It is None on one rank, or if gloo cannot connect."""
     gloo_failure: str | None = None
     """Why gloo cannot connect, if it cannot. Python values then travel through the devices."""
 
@@ -165,7 +165,7 @@ class Runtime:
 
 
 def alone_on_cpu() -> Runtime:
-    """A runtime of one process, whatever ranks there are. For building the unsplit model."""
+    """A runtime of this process alone, even in a job of many ranks, for work on the unsplit model."""
     layout = DistributedConfig(device="cpu").resolve(1)
     return Runtime(0, 0, 1, torch.device("cpu"), layout, Mesh(), Groups(layout.timeout_sec), owns_world=False)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the host without making it wait."""
+    """Copy a tensor to the device without making the host wait."""
     return pinned(tensor, device).to(device, non_blocking=True)
 
 
@@ -30,7 +30,7 @@ class Download:
             self._done = torch.accelerator.current_stream(device).record_event()
 
     def wait(self) -> list[Any]:
-        """The copies. Work that was queued after them may still be running."""
+        """Wait for the copies and return them. Work that was queued after them may still be running."""
         if self._done is not None:
             self._done.synchronize()
         return self._copies

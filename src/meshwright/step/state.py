@@ -33,7 +33,7 @@ class Start:
 
 
 def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], TrainerState]:
-    """A collective call. The shards are the live tensors, not copies."""
+    """Collect what a checkpoint holds. A collective call. The shards are the live tensors, not copies."""
     model, runtime = engine.model, engine.runtime
     kept = [s for s in model.weights.parameters if s.trainable or with_frozen]
     kept += [shard for shard in model.weights.buffers if shard.name not in model.weights.transient]
@@ -58,7 +58,7 @@ def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], TrainerStat
 
 
 def restore(engine: Engine, start: Start | None) -> None:
-    """Give a new job its first weights, from a checkpoint as far as there is one. A collective call."""
+    """Give a new engine its weights and state, from `start` as far as it has them. A collective call."""
     have: set[str] = set()
     if start is not None:
         with engine.runtime.raise_on_all_ranks():
@@ -90,7 +90,7 @@ def whole_weights(model: Model, runtime: Runtime) -> dict[str, torch.Tensor]:
 
 
 def saves_frozen(engine: Engine, start: Start | None) -> bool:
-    """Frozen weights stay if they came from a checkpoint, or if a resume could not tell them from others."""
+    """Whether checkpoints hold the frozen weights. They must if a resume could not find them elsewhere."""
     wanted = engine.config.model.save_frozen
     is_known = engine.resolved.code.model is None or "model.source" in engine.model.provider.identity()
     frozen = engine.model.shapes.keys() - engine.model.trained

@@ -8,7 +8,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_FULL_EVERY = 100  # Steps.
+_STEPS_BETWEEN_FULL_COLLECTIONS = 100
 
 
 @contextmanager
@@ -24,4 +24,4 @@ def collector_paused() -> Iterator[None]:
 
 def collect_garbage(step: int | None = None) -> None:
     """All ranks collect in the same steps: the young objects in each, and all objects now and then."""
-    gc.collect(2 if step is not None and step % _FULL_EVERY == 0 else 1)
+    gc.collect(2 if step is not None and step % _STEPS_BETWEEN_FULL_COLLECTIONS == 0 else 1)

@@ -27,10 +27,10 @@ Status = Literal["finished", "stopped", "preempted"]
 @dataclass(frozen=True)
 class Result:
     status: Status
-    """`stopped` by `train.stop_at` or a callback, or `preempted` by a signal; either way, it is saved."""
+    """A run is `stopped` by `train.stop_at` or a callback, and `preempted` by a signal. Both are saved."""
     step: int
     metrics: dict[str, Any] = field(default_factory=dict)
-    """The last step's line. Empty if this call took no step."""
+    """The last step's line of `metrics.jsonl`. It is empty if this call took no step."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Loop:
         )
 
     def _step(self, batches: Iterator[Batch], last_step: int) -> tuple[dict[str, Any], bool, bool]:
-        """Returns the step's line, and whether a signal and whether a callback ends the run."""
+        """Take one step. Return its metrics, whether a signal ends the run, and whether a callback does."""
         engine, saver, guard = self.engine, self.saver, self.guard
         step = engine.progress.step + 1
         with self._phase(step, "data"):
@@ -113,9 +113,9 @@ class Loop:
         collect_garbage()
         return self.engine.runtime.on_any_rank(self.guard.stop_requested)
 
-    def _save(self, step: int, eval_loss: float | None, trusted: bool) -> bool:
-        """After a skipped step the weights are not `trusted`: they may be the cause."""
-        if not trusted:
+    def _save(self, step: int, eval_loss: float | None, was_applied: bool) -> bool:
+        """Save, and return whether a callback asks to stop. A skipped step's weights are checked first."""
+        if not was_applied:  # The weights may be why the gradient was not finite.
             is_sound = all(
                 bool(torch.isfinite(shard.local).all()) for shard in self.engine.model.weights.parameters
             )

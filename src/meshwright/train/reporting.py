@@ -1,4 +1,4 @@
-"""What a run tells about itself: the opening of the log, and each step's line with its speed."""
+"""The summary that opens a run's log, and each step's metrics with its speed."""
 
 import logging
 import math
@@ -28,29 +28,27 @@ logger = logging.getLogger(__name__)
 def log_opening(engine: Engine) -> None:
     runtime, model, config = engine.runtime, engine.model, engine.config
     hosts = Counter(runtime.all_gather_objects(socket.gethostname()))
-    places = ", ".join(f"{host} ({ranks})" for host, ranks in list(hosts.items())[:8]) + ", ..." * (
-        len(hosts) > 8
-    )
+    places = ", ".join(f"{host} ({ranks})" for host, ranks in list(hosts.items())[:8])
+    if len(hosts) > 8:
+        places += ", ..."
     sizes = {name: math.prod(shape) for name, shape in model.shapes.items()}
     total, trained = sum(sizes.values()), sum(sizes[name] for name in model.trained)
-    origin = config.model.source and f" from {config.model.source}" + f"@{config.model.revision}" * bool(
-        config.model.revision
-    )
+    source = "@".join(filter(None, [config.model.source, config.model.revision]))
+    origin = f" from {source}" if source else ""
+    partly_trained = f", {trained:,} trained" if trained < total else ""
+    dtype, compiled = str(runtime.dtype).removeprefix("torch."), ", compiled" if model.compiled else ""
     size, corpus = config.train.global_batch_size, engine.resolved.datasets.corpus
     step = f"{size} sequences"
     if corpus is not None:
         shares = [(size * w / len(s), s.stats) for s, w in zip(corpus.train, corpus.weights, strict=True)]
-        documents, tokens = (
-            sum(n * getattr(stats, key) for n, stats in shares) for key in ("documents", "tokens")
-        )
+        documents = sum(share * stats.documents for share, stats in shares)
+        tokens = sum(share * stats.tokens for share, stats in shares)
         step += f" of {config.data.seq_len}: {documents:.3g} documents and {tokens:,.0f} tokens on average"
     lines = {
         "job": f"{config.run.dir}, {engine.resolved.total_steps:,} steps",
-        "model": f"{model.provider.describe()}{origin or ''}: {total:,} parameters"
-        + f", {trained:,} trained" * (trained < total),
+        "model": f"{model.provider.describe()}{origin}: {total:,} parameters{partly_trained}",
         "hosts": f"{runtime.world_size} × {runtime.device.type} on {places}",
-        "layout": f"{runtime.layout.describe()}; {str(runtime.dtype).removeprefix('torch.')}"
-        + ", compiled" * model.compiled,
+        "layout": f"{runtime.layout.describe()}; {dtype}{compiled}",
         "a step": f"{step}; {engine.plan.count} × {engine.plan.rows} on each rank",
     }
     for name, text in lines.items():
@@ -64,7 +62,7 @@ def log_opening(engine: Engine) -> None:
 def _log_data(use: str, sets: Iterable[Sequences]) -> None:
     for sequences in sets:
         stats = sequences.stats
-        documents = f"{stats.documents:,} document" + "s" * (stats.documents != 1)
+        documents = "1 document" if stats.documents == 1 else f"{stats.documents:,} documents"
         logger.info("%-7s %s: %s, %s tokens", use, sequences.name, documents, f"{stats.tokens:,}")
         if stats.truncated or stats.dropped:
             logger.warning(
@@ -73,17 +71,16 @@ def _log_data(use: str, sets: Iterable[Sequences]) -> None:
 
 
 def _warn_of_idle_settings(config: Config, total_steps: int) -> None:
-    """They are not refused, since one job file serves many layouts and lengths."""
+    """Warn of settings that have no effect. One job file serves many layouts, so they are not refused."""
     layout = config.distributed
     by_degree = {
         "pp": {"pp_schedule", "pp_split", "pp_stages_per_rank"},
         "tp": {"sequence_parallel", "loss_parallel"},
     }
     for degree, keys in by_degree.items():
-        for key in (
-            layout.model_dump(include=keys, exclude_defaults=True) if getattr(layout, degree) == 1 else ()
-        ):
-            logger.warning("distributed.%s has no effect, since %s is 1.", key, degree)
+        if getattr(layout, degree) == 1:
+            for key in layout.model_dump(include=keys, exclude_defaults=True):
+                logger.warning("distributed.%s has no effect, since %s is 1.", key, degree)
     if (warmup := config.schedule.warmup(total_steps)) > total_steps:
         logger.warning(
             "schedule.warmup_steps=%d is longer than the run, which never reaches its peak rate.", warmup
@@ -127,7 +124,7 @@ class Reporter:
         self._seconds[phase] += time.perf_counter() - start
 
     def write(self, record: dict[str, Any]) -> dict[str, Any]:
-        """Add the speed since the last line, which leaves out only evaluation, and return the whole line."""
+        """Add the speed to a step's metrics, write them and return them. Evaluation's time does not count."""
         now, tokens = time.perf_counter(), record["tokens"] - self._tokens
         seconds = now - self._clock - self._seconds.get("evaluation", 0)
         speed = {

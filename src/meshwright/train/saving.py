@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Saver:
-    """Every rank makes the same calls in the same order; only `time_is_up` is local."""
+    """Saves a run's steps. Every rank makes the same calls in the same order, except `time_is_up`."""
 
     def __init__(
         self,

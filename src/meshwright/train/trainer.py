@@ -43,7 +43,7 @@ logger = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Make one on every rank and call the same methods on all. What is not given comes from the config."""
+    """Make a trainer on every rank and call the same methods on all. The config gives what you leave out."""
 
     def __init__(
         self,
@@ -132,7 +132,7 @@ class Trainer:
         return result
 
     def stop(self) -> None:
-        """From a callback, on any rank: save and end `fit` after this step, on all ranks."""
+        """Save and end `fit` on all ranks after this step. A callback may call this on any rank."""
         self._stop_requested = True
 
     def evaluate(self) -> dict[str, float]:
@@ -142,7 +142,7 @@ class Trainer:
         return evaluate(self._ready()) or {}
 
     def predict(self, dataset: Any = None) -> list[Any]:
-        """`Task.predict` for each sample, in order, on every rank. By default, of the first held-out set."""
+        """Give every rank `Task.predict` of each sample, in order. The default is the first eval set."""
         sets = self._resolved.datasets.eval if dataset is None else from_user(Data(eval=dataset)).eval
         if not sets:
             raise InputError("There is nothing to predict on: give a dataset, or held-out data.")
@@ -167,7 +167,7 @@ class Trainer:
         return [*named_trackers(self.config), *own]
 
     def _ready(self) -> Engine:
-        """Before `fit`, the weights are those of the run's newest checkpoint, or else the initial ones."""
+        """Build the engine if `fit` has not, with the run's newest weights or else the initial ones."""
         if self._engine is None:
             if self.runtime.all_gather_objects(bool(list_checkpoints(Path(self.config.run.dir))))[0]:
                 self.load(self.config.run.dir)
