@@ -112,7 +112,8 @@ class Optimizers:
             elif isinstance(optimizer, SkippableOptimizer):
                 optimizer.factor, optimizer.applies = factor.float(), applies
             else:
-                private.foreach_mul_([tensor.grad for tensor in _tensors(optimizer)], factor.float())
+                gradients = [tensor.grad for tensor in _tensors(optimizer) if tensor.grad is not None]
+                private.foreach_mul_(gradients, factor.float())
             optimizer.step()
 
     def forget_step(self) -> None:
