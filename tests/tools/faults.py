@@ -9,7 +9,7 @@ from meshwright.kernels.choose import choose_kernels
 from meshwright.models.choose import model_options
 from meshwright.models.decoder.provider import DecoderProvider
 from meshwright.observe.callbacks import Callback
-from meshwright.parallel.splits import Cut, splits_of
+from meshwright.parallel.splits import LocalPart, splits_of
 from meshwright.runtime.environment import get_rank
 from meshwright.tasks.language import LanguageTask
 from tests.support import DENSE
@@ -24,7 +24,9 @@ class MissingReduction(Faulty):
     def parallelize(self, module, runtime):
         super().parallelize(module, runtime)
         # Taken for a split weight, its gradient is not summed over tp.
-        splits_of(module.model.layers["3"].input_layernorm)["weight"] = Cut("tp", 0, 0, DENSE["hidden_size"])
+        splits_of(module.model.layers["3"].input_layernorm)["weight"] = LocalPart(
+            "tp", 0, 0, DENSE["hidden_size"]
+        )
 
 
 class InitByRank(Faulty):

@@ -9,10 +9,10 @@ from pydantic import BaseModel, ValidationError
 
 from meshwright.errors import InputError, nearest
 
-Model = TypeVar("Model", bound=BaseModel)
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
-def validate(root: type[Model], values: dict[str, Any]) -> Model:
+def validate(root: type[Schema], values: dict[str, Any]) -> Schema:
     try:
         return root.model_validate(values)
     except ValidationError as error:

@@ -14,7 +14,7 @@ from ruamel.yaml import YAML, MappingNode, SafeConstructor, YAMLError
 from meshwright.config.explain import takes_text, validate
 from meshwright.config.job import Config
 from meshwright.config.paths import expanded
-from meshwright.errors import InputError
+from meshwright.errors import InputError, check_version
 
 ConfigLike = Config | dict[str, Any] | str | Path | None
 
@@ -96,8 +96,7 @@ def _read_chain(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if len(children) >= MAX_DEPTH:
         raise InputError(f"{path}: a job may extend at most {MAX_DEPTH} files.")
     values = _read_file(path)
-    if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise InputError(f"{path} has format_version {version!r}; this meshwright reads {FORMAT_VERSION}.")
+    check_version(path, values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     base = values.pop("extends", None)
     if base is None:
         return values

@@ -79,7 +79,10 @@ def write_folder(folder: Path, contents: Contents, receipt: dict[str, Any], runt
 
 
 def _commit(scratch: Path, folder: Path, receipt: dict[str, Any]) -> None:
-    write_json(scratch / RECEIPT, {**receipt, "files": sorted(path.name for path in scratch.iterdir())})
+    write_json(
+        scratch / RECEIPT,
+        {"format_version": 1, **receipt, "files": sorted(path.name for path in scratch.iterdir())},
+    )
     for path in (*scratch.iterdir(), scratch):
         flush(path)
     check_destination(folder, receipt["run"])

@@ -38,7 +38,7 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.ops.meshwright.matmul(a, b)
 
 
-class _Linear(torch.autograd.Function):
+class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
@@ -56,7 +56,7 @@ class _Linear(torch.autograd.Function):
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` for `[tokens, features]`."""
-    return _Linear.apply(x, weight)
+    return _OneDnnLinear.apply(x, weight)
 
 
 def linear_plus(x: Tensor, weight: Tensor, extra: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class _Stdout(logging.Handler):
             self.setLevel(logging.CRITICAL + 1)
 
 
-class _File(logging.FileHandler):
+class _LogFile(logging.FileHandler):
     """A log file that ignores failed writes, so that a full disk does not hide the run's own outcome."""
 
     def handleError(self, record: logging.LogRecord) -> None:
@@ -47,7 +47,9 @@ def logging_to(run_dir: Path | None, rank: int) -> Iterator[None]:
     if run_dir is not None:
         with suppress(OSError):  # The first write that matters will say what is wrong with the disk.
             (run_dir / "logs").mkdir(parents=True, exist_ok=True)
-            handlers.append(_File(run_dir / "logs" / f"rank-{rank}.log", encoding="utf-8", errors="replace"))
+            handlers.append(
+                _LogFile(run_dir / "logs" / f"rank-{rank}.log", encoding="utf-8", errors="replace")
+            )
             handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     handlers.append(logging.NullHandler())  # Or Python would print the other ranks' warnings too.
     level = package.level

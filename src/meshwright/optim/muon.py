@@ -36,7 +36,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _Matrices:
     """A matrix or a stack of them, the part that each rank holds, and the rank that orthogonalizes it."""
 
     name: str
@@ -78,7 +78,7 @@ class Muon(SkippableOptimizer):
         for pieces in self._rounds:
             wholes = {p.name + str(p.box): self._empty(p.box) for p in pieces if p.worker == me}
 
-            def part(piece: _Piece, box: Box, wholes: dict[str, Tensor] = wholes) -> Tensor:
+            def part(piece: _Matrices, box: Box, wholes: dict[str, Tensor] = wholes) -> Tensor:
                 return wholes[piece.name + str(piece.box)][box.within(piece.box).slices]
 
             held = [piece for piece in pieces if me in piece.holders]
@@ -130,9 +130,9 @@ class Muon(SkippableOptimizer):
             tensor.copy_(part.view(tensor.shape) if part.ndim == 1 else part)
 
 
-def _share_out(shapes: dict[str, tuple[int, ...]], boxes: list[dict[str, Box]]) -> list[list[_Piece]]:
+def _share_out(shapes: dict[str, tuple[int, ...]], boxes: list[dict[str, Box]]) -> list[list[_Matrices]]:
     """Give each piece to its holder with the least work so far, and cut the list into rounds."""
-    rounds: list[list[_Piece]] = [[]]
+    rounds: list[list[_Matrices]] = [[]]
     work, in_round = [0] * len(boxes), [0] * len(boxes)
     for name, shape in shapes.items():
         stacks: dict[Box, dict[int, Box]] = defaultdict(dict)
@@ -144,7 +144,7 @@ def _share_out(shapes: dict[str, tuple[int, ...]], boxes: list[dict[str, Box]]) 
             if in_round[worker] and in_round[worker] + size > _ROUND:
                 rounds.append([])
                 in_round = [0] * len(boxes)
-            rounds[-1].append(_Piece(name, whole, holders, worker))
+            rounds[-1].append(_Matrices(name, whole, holders, worker))
             work[worker] += size * min(shape[-2:])
             in_round[worker] += size
     return rounds

@@ -35,10 +35,10 @@ class Pending:
     """The function that starts the adjoint, and its arguments after the gradient."""
 
     def wait(self) -> Tensor:
-        return self.x if self.result is None else _Wait.apply(self.x, self.result, *self.adjoint)
+        return self.x if self.result is None else _WaitForCollective.apply(self.x, self.result, *self.adjoint)
 
 
-class _Start(torch.autograd.Function):
+class _StartCollective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         return x.view_as(x)
@@ -48,7 +48,7 @@ class _Start(torch.autograd.Function):
         return private.wait_for(started)
 
 
-class _Wait(torch.autograd.Function):
+class _WaitForCollective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, result: Tensor, adjoint: Any, axis: Axis, *sizes: Any) -> Tensor:
         ctx.adjoint, ctx.axis, ctx.sizes = adjoint, axis, sizes
@@ -67,7 +67,7 @@ def _start(x: Tensor, axis: Axis, collective: _Collective, adjoint: _Collective,
     if axis.size == 1:
         return Pending(x)
     result = collective(x.detach().contiguous(), axis.group, *sizes)
-    return Pending(_Start.apply(x), result, (adjoint, axis, *sizes[::-1]))
+    return Pending(_StartCollective.apply(x), result, (adjoint, axis, *sizes[::-1]))
 
 
 def start_sum(x: Tensor, axis: Axis) -> Pending:

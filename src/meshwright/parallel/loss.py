@@ -22,10 +22,10 @@ def cross_entropy_sum(
     """
     if not torch.is_grad_enabled():
         hidden, weight = hidden.detach(), weight.detach()
-    return sum_over(_CrossEntropy.apply(hidden, weight, targets - first, kernels, axis), axis)
+    return sum_over(_ChunkedLoss.apply(hidden, weight, targets - first, kernels, axis), axis)
 
 
-class _CrossEntropy(torch.autograd.Function):
+class _ChunkedLoss(torch.autograd.Function):
     """It computes the gradients during forward, while a chunk's logits are at hand.
 
     Its value is this rank's part of the loss, and its gradient that of the whole loss by this rank's logits.

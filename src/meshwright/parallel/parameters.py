@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from meshwright.errors import InputError
 from meshwright.parallel.fsdp import units
-from meshwright.parallel.splits import Cut, holds_experts, splits_of
+from meshwright.parallel.splits import LocalPart, holds_experts, splits_of
 from meshwright.runtime.private import foreach_add_, foreach_copy_, local_tensor
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Copies, Shard
@@ -26,7 +26,7 @@ _BUCKET = 1 << 24  # Elements in one all-reduce.
 
 
 @dataclass(frozen=True, eq=False)
-class _Weight:
+class _HeldWeight:
     shard: Shard
     parameter: nn.Parameter
     has_master: bool
@@ -41,7 +41,7 @@ class Weights:
         self._runtime = runtime
         found = [list(_named_tensors(stage)) for stage in stages]
         holders = self._find_holders([names[0] for stage in found for names, _, _ in stage])
-        self._weights: list[_Weight] = []
+        self._weights: list[_HeldWeight] = []
         self.buffers: list[Shard] = []
         self.transient: set[str] = set()
         """Buffers that are not part of the model's state."""
@@ -84,7 +84,7 @@ class Weights:
         copies = Copies.along(axes) if first_copy else None
         owner = copies is not None and copies.index == 0
         shard = Shard(names[0], shape, start, local, owner, tensor.requires_grad, tuple(names[1:]), copies)
-        self._weights.append(_Weight(shard, tensor, is_low and masters, not is_expert and split is None))
+        self._weights.append(_HeldWeight(shard, tensor, is_low and masters, not is_expert and split is None))
 
     def _find_holders(self, names: list[str]) -> dict[str, list[int]]:
         """For each name in the whole model, the pipeline rank of each stage that holds it."""
@@ -152,7 +152,7 @@ def _move_gradient(parameter: Tensor, local: Tensor) -> None:
         )
 
 
-def _add_by_unit(stage: nn.Module, weights: list[_Weight]) -> None:
+def _add_by_unit(stage: nn.Module, weights: list[_HeldWeight]) -> None:
     """Have each FSDP unit add a micro-batch's gradients to the step's in one launch for all its weights."""
     left = {weight.parameter: weight for weight in weights if isinstance(weight.parameter, DTensor)}
     for unit in reversed(list(units(stage))):  # Inner units first.
@@ -163,7 +163,7 @@ def _add_by_unit(stage: nn.Module, weights: list[_Weight]) -> None:
                 member.parameter.register_post_accumulate_grad_hook(hook)
 
 
-def _add_when_all_have_come(members: list[_Weight], _: Tensor) -> None:
+def _add_when_all_have_come(members: list[_HeldWeight], _: Tensor) -> None:
     arrived: list[Any] = [member.parameter.grad for member in members]
     if any(gradient is None for gradient in arrived):
         return
@@ -202,7 +202,7 @@ def _named_tensors(stage: nn.Module) -> Iterator[tuple[list[str], nn.Module, Ten
         yield its_names, stage.get_submodule(its_names[0].rpartition(".")[0]), tensor
 
 
-def _locate(tensor: Tensor, split: Cut | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _locate(tensor: Tensor, split: LocalPart | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The whole shape, and where the local part starts. FSDP's shard lies within the tp or ep cut."""
     shape, start = list(tensor.shape), [0] * tensor.ndim
     if isinstance(tensor, DTensor):

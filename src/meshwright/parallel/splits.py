@@ -10,7 +10,7 @@ from meshwright.runtime.mesh import Axis
 
 
 @dataclass(frozen=True)
-class Cut:
+class LocalPart:
     """A rank's part of a parameter begins at `start` along `dim`, whose full size is `whole`."""
 
     axis: str
@@ -38,10 +38,10 @@ def split_parameter(module: nn.Module, name: str, dim: int, axis: Axis, multiple
     path, _, leaf = name.rpartition(".")
     owner = module.get_submodule(path)
     setattr(owner, leaf, nn.Parameter(part, whole.requires_grad))
-    splits_of(owner)[leaf] = Cut(axis.name, dim % whole.ndim, units.start * multiple, whole.shape[dim])
+    splits_of(owner)[leaf] = LocalPart(axis.name, dim % whole.ndim, units.start * multiple, whole.shape[dim])
 
 
-def splits_of(module: nn.Module) -> dict[str, Cut]:
+def splits_of(module: nn.Module) -> dict[str, LocalPart]:
     """The cuts of a module's own parameters. They live on the module, since FSDP replaces parameters."""
     return vars(module).setdefault("parameter_splits", {})
 

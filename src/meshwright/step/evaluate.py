@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from meshwright.data.batches.loader import Batch, sequential_indices
 from meshwright.observe.metrics import MetricSet
 from meshwright.step.engine import Engine, merged
@@ -25,7 +27,7 @@ def evaluate(engine: Engine, interrupts: Callable[[], bool] = lambda: False) -> 
         found = metrics.compute(metrics.reduce(runtime.mesh.world.group).cpu())
         found = merged({"loss": LossSums(*of_sets[-1]).mean()}, found)
         values |= {f"eval/{name}/{key}" if name else f"eval/{key}": value for key, value in found.items()}
-    return {"eval/loss": LossSums(*sum(of_sets)).mean(), **values} if values else {}
+    return {"eval/loss": LossSums(*torch.stack(of_sets).sum(0)).mean(), **values} if values else {}
 
 
 def predict(engine: Engine, dataset: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from meshwright.models.decoder.layers import KeyValues, LayerContext, Positions,
 from meshwright.models.decoder.rope import frequencies
 from meshwright.models.language.balancing import Balancer, Balancing
 from meshwright.models.language.head import Head, choose_output
-from meshwright.models.language.stream import Rows, Stream
+from meshwright.models.language.stream import IdArray, Stream
 from meshwright.models.provider import Stage
 from meshwright.models.spec.architecture import Architecture
 from meshwright.parallel.splits import split_parameter
@@ -71,10 +71,10 @@ class Decoder(nn.Module):
         aux: Tensor | None = None,
         *,
         stream: Stream,
-        input_ids: Rows,
-        position_ids: Rows | None = None,
-        attention_mask: Rows | None = None,
-        targets: Rows | None = None,
+        input_ids: IdArray,
+        position_ids: IdArray | None = None,
+        attention_mask: IdArray | None = None,
+        targets: IdArray | None = None,
         output: str | None = None,
     ) -> Any:
         """`x` and `aux` come from the stage before. The rows are read through their `stream`."""

@@ -18,7 +18,7 @@ from meshwright.runtime.mesh import Mesh
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.transfer import pinned, upload
 
-Rows = Tensor | np.ndarray
+IdArray = Tensor | np.ndarray
 """[rows, seq_len]. A tensor on an accelerator is read back, which makes the host wait."""
 
 
@@ -48,7 +48,7 @@ Inputs = list[Any]
 """`input_ids`, `position_ids`, `attention_mask` and `targets`, as arrays. The last three may be None."""
 
 
-def on_host(*inputs: Rows | None) -> Inputs:
+def on_host(*inputs: IdArray | None) -> Inputs:
     return [values.cpu().numpy() if isinstance(values, Tensor) else values for values in inputs]
 
 

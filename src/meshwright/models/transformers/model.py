@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from meshwright.errors import InputError
 from meshwright.models.language.head import Head, choose_output
 from meshwright.models.language.padding import require_padding_last
-from meshwright.models.language.stream import Rows, Stream
+from meshwright.models.language.stream import IdArray, Stream
 
 
 class CausalModel(nn.Module):
@@ -31,10 +31,10 @@ class CausalModel(nn.Module):
         self,
         *,
         stream: Stream,
-        input_ids: Rows,
-        position_ids: Rows | None = None,
-        attention_mask: Rows | None = None,
-        targets: Rows | None = None,
+        input_ids: IdArray,
+        position_ids: IdArray | None = None,
+        attention_mask: IdArray | None = None,
+        targets: IdArray | None = None,
         output: str | None = None,
     ) -> dict[str, Tensor]:
         output = choose_output(output, targets is not None)
@@ -68,7 +68,7 @@ class CausalModel(nn.Module):
     def train(self, mode: bool = True) -> "CausalModel":
         return super().train(mode and self.uses_dropout)
 
-    def _on_device(self, values: Rows) -> Tensor:
+    def _on_device(self, values: IdArray) -> Tensor:
         return torch.as_tensor(values).to(self.device, torch.long, non_blocking=True)
 
 
