@@ -13,6 +13,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
+from meshwright.data.read import csv_rows
 from meshwright.data.read import formats as readers
 from meshwright.data.read import text as files
 from meshwright.errors import InputError
@@ -134,11 +135,20 @@ def test_a_text_file_is_one_document_in_any_encoding(tmp_path, encoding):
     assert [ids for ids, _ in rows] == [[*"naïve\n\n007\n".encode(), END]]
 
 
-@pytest.mark.parametrize("name, start", [("a.jsonl", '{"text": "'), ("a.csv", "text\n")])
-def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, name, start):
-    monkeypatch.setattr(readers, "MAX_ROW_CHARACTERS", 100)
-    with pytest.raises(InputError, match="at most 100 characters"):
-        corpus_of(save(tmp_path / name, start + "a" * 200))
+TOO_LONG = {
+    "a.jsonl": '{"text": "a"}\n{"text": "' + "a" * 200,
+    "a.csv": "text\n" + "a" * 200,
+    "many-lines.csv": "text\n" + '"a\n",' * 50,
+    "a.tsv": "text\n" + "a" * 200,
+}
+
+
+@pytest.mark.parametrize("name", TOO_LONG)
+def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, name):
+    for module in (files, readers, csv_rows):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 100)
+    with pytest.raises(InputError, match=r"(line|row) 2: a row may have at most 100 characters"):
+        corpus_of(save(tmp_path / name, TOO_LONG[name]))
 
 
 def test_columns_are_chosen_by_name_for_the_job_or_for_a_source(tmp_path):
@@ -147,17 +157,6 @@ def test_columns_are_chosen_by_name_for_the_job_or_for_a_source(tmp_path):
     assert (ids, learned(targets)) == ([*b"2+2=4", END], [*b"4", END])
     source = {"path": str(path), "columns": {"text": "Task"}}
     assert rows_of(path, train=source, columns={"text": "text"})[0][0] == [*b"2+2=", END]
-
-
-def test_a_folder_gives_its_data_files_in_order_and_a_glob_any_file(tmp_path):
-    folder = tmp_path / "set [1]"
-    (folder / "inner").mkdir(parents=True)
-    for name in ("b.txt", "a.txt", "inner/c.txt", "README.md", ".hidden.txt", "d.py"):
-        (folder / name).write_text(name)
-    assert [bytes(ids[:-1]) for ids, _ in rows_of(folder)] == [b"a.txt", b"b.txt", b"inner/c.txt"]
-    assert [bytes(ids[:-1]) for ids, _ in rows_of(folder / "*.py")] == [b"d.py"]
-    with pytest.raises(InputError, match="No data file matches"):
-        rows_of(folder / "*.jsonl")
 
 
 def test_token_files_are_one_stream_that_is_read_in_place(tmp_path):

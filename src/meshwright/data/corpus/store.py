@@ -14,6 +14,7 @@ from meshwright.data.corpus.encode import place
 from meshwright.data.corpus.token_files import index_token_files
 from meshwright.data.progress import announce, progress_bar
 from meshwright.data.read.find import find_files, format_of
+from meshwright.data.read.names import refuse_rows_as_text
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.data.tokenizers.bytes import ByteTokenizer
 from meshwright.errors import InputError
@@ -84,6 +85,9 @@ def open_store(
     folder = root / "tokens" / digest(stamps, reading, encoding)
 
     def build() -> EntryInfo:
+        for path in files:
+            if source.format is None and format_of(path, source) == "text":
+                refuse_rows_as_text(path, source.columns)
         with progress_bar(f"Preparing {name}", sum(stamp[1] for stamp in stamps), progress) as report:
             if in_place:
                 manifest = index_token_files(folder, files, source, document_end, report)

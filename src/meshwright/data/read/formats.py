@@ -1,6 +1,5 @@
 """JSON, CSV, Parquet and Arrow files as streams of rows, each with the line where it starts."""
 
-import csv
 import io
 import itertools
 import json
@@ -9,14 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshwright.config.data import Columns, Format
-from meshwright.data.read.rows import Written, column_key, columns_used, expected_columns
-from meshwright.data.read.text import decompress, text_blocks
+from meshwright.data.read.csv_rows import csv_rows
+from meshwright.data.read.rows import Written, columns_used, expected_columns
+from meshwright.data.read.text import MAX_ROW_CHARACTERS, decompress, row_too_long, text_blocks
 from meshwright.errors import InputError
 
 Rows = Iterator[tuple[int, Any]]
 
-MAX_ROW_CHARACTERS = 1 << 26
-MAX_TITLE_LINES = 100
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # Joined files keep their marks; \x1a ends a DOS file.
 
 
@@ -24,12 +22,8 @@ def read_rows(file: io.BufferedReader, format: Format, columns: Columns | None) 
     if format in ("json", "jsonl"):
         return _json_rows(file, columns)
     if format in ("csv", "tsv"):
-        return _csv_rows(file, columns, "\t,;|" if format == "tsv" else ",;\t|")
+        return csv_rows(file, columns, is_tsv=format == "tsv")
     return _arrow_rows(file, columns, parquet=format == "parquet")
-
-
-def _too_long(file: io.BufferedReader, line: int) -> InputError:
-    return InputError(f"{file.name}, line {line}: a row may have at most {MAX_ROW_CHARACTERS:,} characters.")
 
 
 def _json_rows(file: io.BufferedReader, columns: Columns | None) -> Rows:
@@ -85,7 +79,7 @@ def _json_values(file: io.BufferedReader) -> Rows:
                     f"{file.name}, line {line}: not valid JSON: {error.msg} ({where})."
                 ) from None
             if len(text) - at > MAX_ROW_CHARACTERS:
-                raise _too_long(file, line) from None
+                raise row_too_long(f"{file.name}, line {line}") from None
             more = "".join(itertools.islice(blocks, 1 + ((len(text) - at) >> 20)))
             text, at, finished = text[at:] + more, 0, not more
             continue
@@ -94,64 +88,9 @@ def _json_values(file: io.BufferedReader) -> Rows:
         except ValueError as error:
             raise InputError(f"{file.name}, line {line}: {error}.") from None
         if stop - at > MAX_ROW_CHARACTERS:
-            raise _too_long(file, line)
+            raise row_too_long(f"{file.name}, line {line}")
         yield line, value
         line, at = line + text.count("\n", at, stop), stop
-
-
-def _lines(file: io.BufferedReader) -> Iterator[str]:
-    count = 0
-    for block in text_blocks(file, finish_line=MAX_ROW_CHARACTERS + 1):
-        lines = io.StringIO(block.removesuffix("\x1a")).readlines()
-        count += len(lines)
-        if lines and len(lines[-1]) > MAX_ROW_CHARACTERS:
-            raise _too_long(file, count)
-        yield from lines
-
-
-def _csv_rows(file: io.BufferedReader, columns: Columns | None, delimiters: str) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = _lines(file)
-    above, header, delimiter = _find_header(file, lines, columns, delimiters)
-    padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
-    names = [column_key(name) for name in header]
-    for name in columns_used(names, columns).values():
-        if names.count(name) > 1:
-            raise InputError(f"{file.name}, line {above}: two columns are called {name!r}.")
-    width = max(index for index, name in enumerate(names) if name) + 1
-    line = above + 1
-    try:
-        for cells in reader:
-            repeats_header = len(cells) > 1 and all(map(lambda a, b: column_key(a[:200]) == b, cells, names))
-            if any(cell.strip() for cell in cells) and not repeats_header:
-                if len(cells) < width or any(cell.strip() for cell in cells[len(names) :]):
-                    raise csv.Error(f"{len(cells)} fields where the header has {len(names)}")
-                yield line, dict(zip(names, cells, strict=False))
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{file.name}, line {line}: {error}. A field that holds {delimiter!r}, a line break or a quote "
-            "must be in quotes, with each quote inside it doubled."
-        ) from None
-
-
-def _find_header(
-    file: io.BufferedReader, lines: Iterator[str], columns: Columns | None, delimiters: str
-) -> tuple[int, list[str], str]:
-    """The first line that names usable columns: its number, its fields and its delimiter."""
-    first = ""
-    for number, line in enumerate(itertools.islice(lines, MAX_TITLE_LINES + 1), 1):
-        first = first or line.strip()
-        for delimiter in delimiters:
-            header = next(csv.reader([line[:100_000]], delimiter=delimiter), [])
-            if columns_used(header, columns):
-                return number, header, delimiter
-    if not first:
-        raise InputError(f"{file.name} is empty.")
-    raise InputError(
-        f"{file.name} has no usable header; it begins {first[:100]!r}. {expected_columns(columns)}."
-    )
 
 
 def _arrow_rows(file: io.BufferedReader, columns: Columns | None, parquet: bool) -> Rows:

@@ -10,12 +10,17 @@ from xopen import xopen
 from meshwright.errors import InputError
 
 BLOCK_CHARACTERS = 1 << 20
+MAX_ROW_CHARACTERS = 1 << 26
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Office file",
     b"\xd0\xcf\x11\xe0": "an Office file",
     b"%PDF-": "a PDF",
     b"version https://git-lfs": "a Git LFS pointer",
 }
+
+
+def row_too_long(place: str) -> InputError:
+    return InputError(f"{place}: a row may have at most {MAX_ROW_CHARACTERS:,} characters.")
 
 
 def decompress(file: io.BufferedReader) -> Any:
