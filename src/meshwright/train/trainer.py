@@ -14,6 +14,7 @@ from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config.load import ConfigLike, as_config
 from meshwright.config.paths import expanded
+from meshwright.data.batches.agreement import check_same_data
 from meshwright.data.batches.datasets import Data, from_user
 from meshwright.errors import InputError
 from meshwright.export.run import check_export, export_run
@@ -72,6 +73,9 @@ class Trainer:
             with logging_to(None, self.runtime.rank), self.runtime.raise_on_all_ranks():
                 code = Code(model, task, data, optimizer, schedule, callbacks, trackers)
                 self._resolved = resolve(config, self.runtime.world_size, code, self.runtime.is_main_process)
+            check_same_data(
+                self._resolved.datasets, self.runtime, config.train.seed, self._resolved.total_samples
+            )
             # Some ranks may have been given no callbacks, and must still learn of a stop.
             self._has_callbacks = any(self.runtime.all_gather_objects(bool(self._resolved.code.callbacks)))
         except BaseException:
@@ -143,7 +147,10 @@ class Trainer:
 
     def predict(self, dataset: Any = None) -> list[Any]:
         """Give every rank `Task.predict` of each sample, in order. The default is the first eval set."""
-        sets = self._resolved.datasets.eval if dataset is None else from_user(Data(eval=dataset)).eval
+        sets = self._resolved.datasets.eval
+        if dataset is not None:
+            check_same_data(given := from_user(Data(eval=dataset)), self.runtime)
+            sets = given.eval
         if not sets:
             raise InputError("There is nothing to predict on: give a dataset, or held-out data.")
         return predict(self._ready(), next(iter(sets.values())))

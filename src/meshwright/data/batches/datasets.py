@@ -1,6 +1,9 @@
 """What a job trains on, in one form for the built-in data and for a user's torch datasets."""
 
+import random
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +14,7 @@ from torch.utils.data import IterableDataset, default_collate
 from meshwright.data.corpus.corpus import Corpus
 from meshwright.data.corpus.sequences import PADDING
 from meshwright.errors import InputError
+from meshwright.runtime.seeds import seed_host
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,10 @@ class Datasets:
         return {key: np.full_like(row, PADDING[key]) for key, row in sample.items()}
 
 
+class ListedIterable(list[Any]):
+    """The items of an iterable, read into memory."""
+
+
 class IndexedIterable:
     """Gives an iterable an index. The iterable starts again when it ends, or to reach an earlier item."""
 
@@ -57,9 +65,18 @@ class IndexedIterable:
         self._iterable = iterable
         self._items = self._repeat()
         self._index, self._item = -1, None
+        self._ahead: deque[Any] = deque()
 
     def __len__(self) -> int:
         return 2**62
+
+    def read_ahead(self, count: int, seed: int) -> ListedIterable:
+        """The first items, seeded as the loader seeds them. They are kept, since they may not come again."""
+        with _generators_restored():
+            for index in range(count):
+                seed_sample(seed, index)
+                self._ahead.append(next(self._items))
+        return ListedIterable(self._ahead)
 
     def next_index(self, wanted: int) -> int:
         """The first item that has to be read in order to reach `wanted`."""
@@ -67,18 +84,46 @@ class IndexedIterable:
 
     def __getitem__(self, index: int) -> Any:
         if index < self._index:
-            self._items, self._index = self._repeat(), -1
+            self._items, self._index, self._ahead = self._repeat(), -1, deque()
         while self._index < index:
-            self._item = next(self._items)
+            self._item = self._ahead.popleft() if self._ahead else next(self._items)
             self._index += 1
         return self._item
 
     def _repeat(self) -> Iterator[Any]:
+        count = 0
         while True:
-            before = self._index
-            yield from self._iterable
-            if self._index == before:
-                raise InputError(f"The iterable dataset has no more items after {self._index + 1}.")
+            before = count
+            for item in self._iterable:
+                count += 1
+                yield item
+            if count == before:
+                raise InputError(f"The iterable dataset has no more items after {count}.")
+
+
+def seed_sample(seed: int, number: int) -> None:
+    """Seed the generators for reading the sample that has this number in the run."""
+    seed_host(seed, "sample", number)
+
+
+@contextmanager
+def _generators_restored() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _as_indexed(dataset: Any) -> Any:
+    """A held-out set with an index. An iterable is seeded first, so that every rank gets the same items."""
+    if is_indexed(dataset):
+        return dataset
+    with _generators_restored():
+        seed_host("held out")
+        return ListedIterable(dataset)
 
 
 def is_indexed(dataset: Any) -> bool:
@@ -114,7 +159,7 @@ def from_user(data: Any) -> Datasets:
     )
     if data.workers and sources and isinstance(sources[0], IndexedIterable):
         raise InputError(f"Data.workers={data.workers} needs a dataset with a length; use 0 for an iterable.")
-    held_out = {name: dataset if is_indexed(dataset) else list(dataset) for name, dataset in held_out.items()}
+    held_out = {name: _as_indexed(dataset) for name, dataset in held_out.items()}
     identity = {"data.train length": [len(source) for source in sources]}
     return Datasets(sources, [1.0] * len(sources), held_out, data.collate, data.workers, identity=identity)
 

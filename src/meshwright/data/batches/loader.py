@@ -16,10 +16,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from meshwright.config.batches import BatchPlan
-from meshwright.data.batches.datasets import Datasets, IndexedIterable
+from meshwright.data.batches.datasets import Datasets, IndexedIterable, seed_sample
 from meshwright.data.batches.order import DataOrder, Pick, Position
 from meshwright.errors import InputError
-from meshwright.runtime.seeds import seed_host
 from meshwright.runtime.transfer import pinned
 
 _AHEAD = 2
@@ -197,7 +196,7 @@ class Loader:
         # items of an iterable that other ranks use, so each item that it passes is seeded too.
         first = dataset.next_index(index) if isinstance(dataset, IndexedIterable) else index
         for current in range(first, index + 1):
-            seed_host(self.seed, "sample", indices.first + place - (index - current))
+            seed_sample(self.seed, indices.first + place - (index - current))
             sample = dataset[current]
         return sample
 
