@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from meshwright.cli import jobs, plan, runs
+from meshwright.cli import cache, jobs, plan, runs
 from meshwright.errors import InputError, RunError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command("eval")(runs.evaluate)
 app.command()(runs.generate)
 app.command()(runs.export)
 app.command()(runs.checkpoints)
+app.command()(cache.cache)
 app.command()(jobs.submit)
 
 

@@ -12,6 +12,7 @@ from meshwright.data.corpus.build import tokenize_files
 from meshwright.data.corpus.cache import EntryInfo, digest, map_array, open_entry
 from meshwright.data.corpus.encode import place
 from meshwright.data.corpus.token_files import index_token_files
+from meshwright.data.corpus.usage import mark_in_use, record_source, stamp_files
 from meshwright.data.progress import announce, progress_bar
 from meshwright.data.read.find import find_files, format_of
 from meshwright.data.read.names import refuse_rows_as_text
@@ -28,6 +29,8 @@ class Store:
     def __init__(
         self, name: str, source: DataSource, files: list[Path], folder: Path, manifest: EntryInfo
     ) -> None:
+        mark_in_use(folder, self)
+        record_source(folder, source, files)
         self.name, self.folder = name, folder
         self.digest: str = manifest["digest"]
         self.max_id: int = manifest["max_id"]
@@ -81,10 +84,11 @@ def open_store(
         document_end = tokenizer.eos_id
     reading = source.model_dump(include={"format", "columns", "token_dtype"})
     encoding = [document_end] if in_place else [tokenizer and tokenizer.fingerprint, chat]
-    stamps = _stamps(files)
+    stamps = stamp_files(files)
     folder = root / "tokens" / digest(stamps, reading, encoding)
 
     def build() -> EntryInfo:
+        record_source(folder, source, files)
         for path in files:
             if source.format is None and format_of(path, source) == "text":
                 refuse_rows_as_text(path, source.columns)
@@ -93,7 +97,7 @@ def open_store(
                 manifest = index_token_files(folder, files, source, document_end, report)
             else:
                 manifest = tokenize_files(folder, files, source, tokenizer, chat, report)
-        if _stamps(files) != stamps:
+        if stamp_files(files) != stamps:
             raise InputError(f"{name} changed while it was being prepared; start again when it is complete.")
         return manifest
 
@@ -102,9 +106,3 @@ def open_store(
     if not store.rows:
         raise InputError(f"{source.path or source.dataset} holds no data: it is empty, or all its rows are.")
     return store
-
-
-def _stamps(files: list[Path]) -> list[tuple[str, int, int, int]]:
-    # The change time catches an edit that keeps the size and restores the modification time.
-    stats = ((path, path.stat()) for path in files)
-    return [(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
