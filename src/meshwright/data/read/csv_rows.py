@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from meshwright.config.data import Columns
 from meshwright.data.read.rows import column_key, columns_used, expected_columns
@@ -49,7 +50,7 @@ def csv_rows(
     width = max(index for index, name in enumerate(names) if name) + 1
     padded = _is_padded(header)
     unquoted = is_tsv and delimiter == "\t" and not padded and _quotes_are_text(file.name, above, width)
-    quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=padded, strict=True)
     source.row_start = above + 1
     try:

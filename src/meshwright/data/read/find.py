@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from meshwright.config.data import DataSource, Format
@@ -74,17 +74,14 @@ def _folder_files(folder: Path, any_name: bool) -> list[Path]:
         raise InputError(
             f"{folder} holds several splits; name the folder of one, such as {folder / 'train'}."
         )
-    files, skipped = [], []
-    for path in _walk(folder, above=()):
-        if path.name.lower() not in _NOT_DATA:
-            is_data = _is_file(path) and (any_name or declared_format(path))
-            (files if is_data else skipped).append(path)
+    found = [path for path in _walk(folder, above=()) if path.name.lower() not in _NOT_DATA]
+    files = [path for path in found if _is_file(path) and (any_name or declared_format(path))]
     if not files:
         raise InputError(
             f"{folder} holds no file that ends in {', '.join(ENDINGS)}. "
             f"A glob such as {folder / '**' / '*.py'} reads other files as text."
         )
-    _warn(folder, "holds files of no known format, which are skipped", skipped)
+    _warn(folder, "holds files of no known format, which are skipped", set(found) - set(files))
     return files
 
 
@@ -112,7 +109,7 @@ def _without_repeats(files: list[Path], origin: Path) -> list[Path]:
     return [same[0] for same in names.values()]
 
 
-def _warn(origin: Path, problem: str, paths: list[Path]) -> None:
+def _warn(origin: Path, problem: str, paths: Collection[Path]) -> None:
     if paths:
         names = [os.path.relpath(path, origin if origin.is_dir() else origin.parent) for path in paths]
         logger.warning("%s", printable(f"{origin} {problem}: {list_names(names, 5)}."))
