@@ -9,7 +9,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 PARALLEL = -q --numprocesses logical --maxprocesses 4
 
-.PHONY: demo test lint format docs matrix chaos test-slurm test-floor wheels test-gpu bench bench-gpu \
+.PHONY: demo test lint format docs matrix templates chaos test-slurm test-floor wheels test-gpu bench bench-gpu \
 	test-null-gpu bench-null-gpu
 
 $(VENV)/.base: pyproject.toml $(CONSTRAINTS)
@@ -49,6 +49,9 @@ docs: $(VENV)/.dev
 
 matrix: $(VENV)/.dev
 	$(BIN)/python -m tests.matrix
+
+templates: $(VENV)/.dev
+	$(BIN)/python -m tests.templates
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos

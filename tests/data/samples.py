@@ -1,5 +1,6 @@
 """Small tokenizers and files, and a plain reading of sequences to compare with."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -47,6 +48,33 @@ def documents(sequences) -> list[tuple[list[int], list[int]]]:
 
 def rows_of(path: Path, tokenizer=BYTES, **settings):
     return documents(corpus_of(path, tokenizer, pack=False, **settings).train[0])
+
+
+def shown(path: Path, tokenizer=BYTES, **settings) -> list[str]:
+    """Each row's text, with what is learned in [[ ]] and the byte tokenizer's end token as $."""
+    texts = []
+    for ids, targets in rows_of(path, tokenizer, **{"seq_len": 2048, **settings}):
+        marks = [False, *(target != -100 for target in targets[:-1])]
+        runs = itertools.groupby(zip(ids, marks, strict=True), key=lambda pair: pair[1])
+        parts = [(tokenizer.decode(token for token, _ in run), mark) for mark, run in runs]
+        texts.append("".join(f"[[{text}]]" if mark else text for text, mark in parts))
+    return [text.replace(BYTES.END, "$") for text in texts]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def call(name, arguments, **fields):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}, **fields}
+
+
+def result(content, **fields):
+    return {"role": "tool", "content": content, **fields}
 
 
 def learned(targets: list[int]) -> list[int]:

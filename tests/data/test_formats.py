@@ -32,7 +32,7 @@ def table(header=("prompt", "completion"), rows=PAIRS, **dialect):
 
 def arrow(write, **options):
     sink = io.BytesIO()
-    write(pa.Table.from_pylist([row | {"image": b"\xff"} for row in ROWS]), sink, **options)
+    write(pa.Table.from_pylist([row | {"checksum": b"\xff"} for row in ROWS]), sink, **options)
     return sink.getvalue()
 
 

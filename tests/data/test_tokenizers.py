@@ -1,6 +1,8 @@
 """Tokens and supervised spans, compared with Transformers."""
 
+import json
 import random
+import shutil
 
 import pytest
 from transformers import AutoTokenizer
@@ -134,6 +136,51 @@ def test_a_saved_tokenizer_keeps_the_template_that_replaced_its_own(tmp_path, ch
     assert saved.apply_chat_template(MESSAGES[2:3], tokenize=False) == "<s>assistant:\na</s>"
     assert saved("the fox").input_ids == reference("the fox").input_ids
     assert tokenizer.render_prompt("a").endswith("<|turn|>assistant\n")
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def published(tmp_path):
+    """A tokenizer's folder as Transformers 4 wrote one, with the template in the config."""
+    folder = tmp_path / "source"
+    save_tokenizer(folder)
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>", "chat_template": CHATML}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"additional_special_tokens": ["<s>"]}))
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    (folder / "tokenizer.model").write_bytes(b"for programs that read SentencePiece")
+    return folder
+
+
+def test_a_tokenizer_is_saved_as_its_own_files_even_when_they_are_gone(tmp_path, published):
+    expected = files_of(published)
+    (published / "README.md").write_text("Not the tokenizer's.")
+    tokenizer = load_tokenizer(str(published))
+    shutil.rmtree(published)
+    tokenizer.save(tmp_path / "saved")
+    assert files_of(tmp_path / "saved") == expected
+
+
+def test_another_template_changes_only_the_files_that_hold_one(tmp_path, published):
+    tokenizer = load_tokenizer(str(published)).with_chat_template("plain")
+    tokenizer.save(tmp_path / "saved")
+    changed = {name for name, _ in files_of(tmp_path / "saved").items() - files_of(published).items()}
+    assert changed == {"tokenizer_config.json", "chat_template.jinja"}
+    assert (
+        "<|turn|>" not in json.loads((tmp_path / "saved/tokenizer_config.json").read_text())["chat_template"]
+    )
+    assert load_tokenizer(str(tmp_path / "saved")).fingerprint == tokenizer.fingerprint
+
+
+def test_a_tokenizer_that_only_its_models_config_describes_loads_without_it(tmp_path, published):
+    (published / "tokenizer_config.json").write_text("{}")
+    (published / "special_tokens_map.json").unlink()
+    (published / "config.json").write_text('{"model_type": "gpt2"}')
+    tokenizer = load_tokenizer(str(published))
+    tokenizer.save(tmp_path / "saved")
+    assert load_tokenizer(str(tmp_path / "saved")).fingerprint == tokenizer.fingerprint
 
 
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path):

@@ -20,7 +20,11 @@ def init(
     print(f"Wrote {job}. Train it with:\n  meshwright train {shlex.quote(str(job))}")
 
 
-def prepare(job: JobFile, overrides: Overrides = None) -> None:
+def prepare(
+    job: JobFile,
+    overrides: Overrides = None,
+    row: Annotated[int | None, typer.Option(min=1, help="Show this row of each source whole.")] = None,
+) -> None:
     """Tokenize a job's data ahead of time, and show what the model will see."""
     from meshwright.config import load_config
 
@@ -29,7 +33,7 @@ def prepare(job: JobFile, overrides: Overrides = None) -> None:
     from meshwright.tools.prepare import report_corpus
 
     _, tokenizer, corpus = open_data(*pin_source(config), progress=True)
-    report_corpus(corpus, tokenizer)
+    report_corpus(corpus, tokenizer, row)
 
 
 def train(

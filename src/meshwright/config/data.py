@@ -3,13 +3,19 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from meshwright.config.paths import expanded
 from meshwright.config.section import Count, Number, Positive, Section
 
 Name = Annotated[str, Field(min_length=1)]
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow", "npy", "bin"]
+LearnTurns = Literal["all", "last", "each"]
+# These are arguments of Transformers' rendering, and no options of a template.
+RESERVED_OPTIONS = {
+    *("messages", "conversations", "tools", "chat_template", "add_generation_prompt"),
+    *("continue_final_message", "return_assistant_tokens_mask"),
+}
 
 
 class Columns(Section):
@@ -88,6 +94,12 @@ class DataConfig(Section):
     """Make a prompt and its completion one exchange, if the tokenizer has a chat template."""
     chat_template: Name | None = None
     """A Jinja file that replaces the tokenizer's chat template, or `plain` for a built-in one."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Options for the chat template, such as `{enable_thinking = false}`. A row's own take precedence."""
+    learn_turns: LearnTurns = "all"
+    """Which answers of a conversation are learned: all, those after the last question, or each as a row."""
+    left_out: Literal["refuse", "drop", "accept"] = "refuse"
+    """What happens to a row of which the chat template leaves out a part. Such rows are counted."""
     seq_len: Annotated[Positive, Field(le=2**24)] = 512
     """Positions in a sequence."""
     pack: bool = True
@@ -105,6 +117,13 @@ class DataConfig(Section):
         # Without this, a source with a misspelt key would pass as a table of named sets.
         is_source = isinstance(value, dict) and ("path" in value or "dataset" in value)
         return DataSource.model_validate(value) if is_source else value
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_options(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if reserved := sorted(RESERVED_OPTIONS & value.keys()):
+            raise ValueError(f"{reserved[0]} is not an option of a template")
+        return value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

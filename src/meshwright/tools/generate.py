@@ -41,7 +41,8 @@ def generate(
         model = build_model(replace(resolved, config=config), runtime)
         fill_model(model, config.train.seed, runtime, read_weights(model, checkpoint, exact=True))
         # With no prompt, start where a document has just ended.
-        ids = tokenizer.encode_prompt(prompt, chat) or list(tokenizer.stop_ids[:1])
+        options = config.data.chat_template_kwargs
+        ids = tokenizer.encode_prompt(prompt, chat, options) or list(tokenizer.stop_ids[:1])
         if not ids:
             raise InputError("The prompt is empty, and the tokenizer has no token to start from.")
         if most := resolved.language and resolved.language.max_positions:

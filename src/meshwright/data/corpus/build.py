@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from meshwright.config.data import DataSource
+from meshwright.config.data import DataConfig, DataSource
 from meshwright.data.corpus.cache import ArrayWriter, EntryInfo, content_digest, read_json, write_json
 from meshwright.data.corpus.encode import Piece, encode, read_pieces
+from meshwright.data.remarks import Tally
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError
 
@@ -22,7 +23,7 @@ _CONTENT = ("tokens", "labels", "token_starts", "label_starts")
 
 
 @dataclass
-class _Journal:
+class _Journal(Tally):
     """The progress of a build: how much is written, and the file and piece to read next."""
 
     dtype: str = "<u2"
@@ -40,7 +41,7 @@ def tokenize_files(
     files: list[Path],
     source: DataSource,
     tokenizer: Tokenizer | None,
-    chat: bool,
+    config: DataConfig,
     report: Callable[[int], None],
 ) -> EntryInfo:
     journal = _resume(folder)
@@ -51,7 +52,7 @@ def tokenize_files(
                 writer.append("token_starts", [0])
                 writer.append("label_starts", [0])
             synced = time.monotonic()
-            for batch in _batches(files, source, tokenizer, chat, journal, report):
+            for batch in _batches(files, source, tokenizer, config, journal, report):
                 _write(writer, batch, tokenizer, journal)
                 if journal.max_id > np.iinfo(journal.dtype).max:
                     return False
@@ -68,7 +69,8 @@ def tokenize_files(
     content = content_digest(folder / f"{name}.bin" for name in _CONTENT)
     (folder / "journal.json").unlink(missing_ok=True)
     shard = {"path": "tokens.bin", "dtype": journal.dtype, "offset": 0, "count": journal.tokens}
-    return {"shards": [shard], "max_id": journal.max_id, "empty_rows": journal.empty_rows, "digest": content}
+    counts = {"empty_rows": journal.empty_rows, "notes": journal.notes, "unused": journal.unused}
+    return {"shards": [shard], "max_id": journal.max_id, "digest": content, **counts}
 
 
 def _resume(folder: Path) -> _Journal:
@@ -81,7 +83,7 @@ def _batches(
     files: list[Path],
     source: DataSource,
     tokenizer: Tokenizer | None,
-    chat: bool,
+    config: DataConfig,
     journal: _Journal,
     report: Callable[[int], None],
 ) -> Iterator[list[tuple[int, Piece]]]:
@@ -94,7 +96,7 @@ def _batches(
         except OSError as error:
             raise InputError(f"Cannot read {files[index]}: {error.strerror}.") from None
         with file:
-            for piece in itertools.islice(read_pieces(file, source, tokenizer, chat), journal.pieces, None):
+            for piece in itertools.islice(read_pieces(file, source, tokenizer, config), journal.pieces, None):
                 batch.append((index, piece))
                 size += len(piece)
                 journal.pieces += 1
@@ -113,6 +115,8 @@ def _write(
     encoded = encode([piece for _, piece in batch], tokenizer)
     rows = []
     for (file, piece), (ids, labels) in zip(batch, encoded, strict=True):
+        if piece.remarks:
+            journal.add(piece.remarks)
         journal.tokens += len(ids)
         journal.labels += 0 if labels is None else len(labels)
         if piece.opens and piece.closes and not len(ids):

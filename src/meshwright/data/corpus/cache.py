@@ -37,7 +37,7 @@ def content_digest(paths: Iterable[Path]) -> str:
 
 def open_entry(folder: Path, build: Callable[[], EntryInfo], waiting: Callable[[], None]) -> EntryInfo:
     """The entry's manifest, after building the entry if needed. A finished one is read without a lock."""
-    if manifest := _finished(folder):
+    if manifest := finished_entry(folder):
         return manifest
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ def open_entry(folder: Path, build: Callable[[], EntryInfo], waiting: Callable[[
             waiting()
             lock.acquire()
         try:
-            if manifest := _finished(folder):
+            if manifest := finished_entry(folder):
                 return manifest
             (folder / "manifest.json").unlink(missing_ok=True)
             manifest = build()
@@ -63,7 +63,7 @@ def open_entry(folder: Path, build: Callable[[], EntryInfo], waiting: Callable[[
         ) from None
 
 
-def _finished(folder: Path) -> EntryInfo | None:
+def finished_entry(folder: Path) -> EntryInfo | None:
     manifest = read_json(folder / "manifest.json")
     try:
         whole = manifest and all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items())

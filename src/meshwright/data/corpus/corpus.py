@@ -1,18 +1,21 @@
 """A job's data: its sources opened, split and cut into sequences."""
 
+import logging
 from dataclasses import dataclass
 
 from meshwright.config.data import DataConfig, DataSource
-from meshwright.data.corpus.cache import cache_root
 from meshwright.data.corpus.packing import Extent
 from meshwright.data.corpus.sequences import Sequences
 from meshwright.data.corpus.store import Store, open_store
+from meshwright.data.progress import printable
 from meshwright.data.tokenizers.base import Tokenizer
-from meshwright.errors import InputError
+from meshwright.errors import InputError, nearest
 
 __all__ = ["Corpus", "Sequences", "open_corpus"]
 
 FEW_DOCUMENTS = 100
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,15 +28,23 @@ class Corpus:
     """The held-out sets by name. The only one, if it has no name, is under ""."""
     max_token_id: int
     """The largest id or label in any source."""
+    stores: tuple[Store, ...]
+    """The rows of each source, for training and then for evaluation."""
 
 
 def open_corpus(config: DataConfig, tokenizer: Tokenizer | None, *, progress: bool = False) -> Corpus:
     """Prepare what the cache lacks, and map the rest. Any number of processes may call this at once."""
     if tokenizer is not None:
         tokenizer = tokenizer.with_chat_template(config.chat_template)
+    _check_options(config, tokenizer)
+    stores = []
 
     def whole(source: DataSource) -> Extent:
-        store = open_store(source, tokenizer, config.chat, cache_root(config.cache_dir), progress)
+        store = open_store(source, tokenizer, config, progress)
+        stores.append(store)
+        if not progress:  # A command that shows progress prints the notes, or starts ranks that log them.
+            for line in store.remarks.note_lines():
+                logger.warning("%s, %s", printable(store.name), line)
         return Extent(store, 0, int(store.token_starts[-1]))
 
     sources = config.train_sources()
@@ -56,7 +67,16 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer | None, *, progress: bo
             for name, parts in held_out.items()
         },
         max_token_id=max((extent.store.max_id for extent in extents), default=0),
+        stores=tuple(stores),
     )
+
+
+def _check_options(config: DataConfig, tokenizer: Tokenizer | None) -> None:
+    words = tokenizer.template_words if tokenizer else frozenset()
+    for name in sorted(config.chat_template_kwargs.keys() - words):
+        cause = "the chat template does not read it" if words else "there is no chat template"
+        advice = f"did you mean {meant}?" if (meant := nearest(name, words)) else "leave it out."
+        raise InputError(f"data.chat_template_kwargs.{name} would have no effect, since {cause}; {advice}")
 
 
 def _split_point(store: Store, fraction: float) -> int:

@@ -7,20 +7,25 @@ from pathlib import Path
 
 import numpy as np
 
-from meshwright.config.data import DataSource
+from meshwright.config.data import DataConfig, DataSource
 from meshwright.data.corpus.build import tokenize_files
-from meshwright.data.corpus.cache import EntryInfo, digest, map_array, open_entry
+from meshwright.data.corpus.cache import EntryInfo, cache_root, digest, finished_entry, map_array, open_entry
 from meshwright.data.corpus.encode import place
+from meshwright.data.corpus.released import released_entry, warn_if_misread
 from meshwright.data.corpus.token_files import index_token_files
 from meshwright.data.corpus.usage import mark_in_use, record_source, stamp_files
 from meshwright.data.progress import announce, progress_bar
 from meshwright.data.read.find import find_files, format_of
 from meshwright.data.read.names import refuse_rows_as_text
+from meshwright.data.remarks import Tally
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.data.tokenizers.bytes import ByteTokenizer
 from meshwright.errors import InputError
 
 MAX_OPEN_SHARDS = 64
+READER_VERSION = 2
+"""A part of each entry's name. Raise it when the same file and settings give other tokens."""
+_ROW_SETTINGS = {"chat", "chat_template_kwargs", "learn_turns", "left_out"}
 
 
 class Store:
@@ -35,6 +40,7 @@ class Store:
         self.digest: str = manifest["digest"]
         self.max_id: int = manifest["max_id"]
         self.empty_rows: int = manifest["empty_rows"]
+        self.remarks = Tally(manifest.get("notes", {}), manifest.get("unused", []))
         self.token_starts = map_array(folder / "token_starts.bin")
         self.labels = map_array(folder / "labels.bin", "<i4")
         no_labels = np.broadcast_to(np.int64(0), self.token_starts.shape)
@@ -66,9 +72,7 @@ class Store:
         return place(path, format_of(path, self._source), int(origins[row, 1]))
 
 
-def open_store(
-    source: DataSource, tokenizer: Tokenizer | None, chat: bool, root: Path, progress: bool
-) -> Store:
+def open_store(source: DataSource, tokenizer: Tokenizer | None, config: DataConfig, progress: bool) -> Store:
     name = source.dataset or Path(source.path or "").name or str(source.path)
     files = find_files(source)
     formats = {format_of(path, source) for path in files}
@@ -83,9 +87,10 @@ def open_store(
     if document_end is None and tokenizer is not None and not isinstance(tokenizer, ByteTokenizer):
         document_end = tokenizer.eos_id
     reading = source.model_dump(include={"format", "columns", "token_dtype"})
-    encoding = [document_end] if in_place else [tokenizer and tokenizer.fingerprint, chat]
-    stamps = stamp_files(files)
-    folder = root / "tokens" / digest(stamps, reading, encoding)
+    stamps, entries = stamp_files(files), cache_root(config.cache_dir) / "tokens"
+    released = entries / digest(stamps, reading, [tokenizer and tokenizer.fingerprint, config.chat])
+    settings = [READER_VERSION, tokenizer and tokenizer.fingerprint, config.model_dump(include=_ROW_SETTINGS)]
+    folder = entries / digest(stamps, reading, [document_end] if in_place else settings)
 
     def build() -> EntryInfo:
         record_source(folder, source, files)
@@ -96,13 +101,22 @@ def open_store(
             if in_place:
                 manifest = index_token_files(folder, files, source, document_end, report)
             else:
-                manifest = tokenize_files(folder, files, source, tokenizer, chat, report)
+                manifest = tokenize_files(folder, files, source, tokenizer, config, report)
         if stamp_files(files) != stamps:
             raise InputError(f"{name} changed while it was being prepared; start again when it is complete.")
         return manifest
 
-    manifest = open_entry(folder, build, lambda: announce(f"Another process is preparing {name}.", progress))
+    def waiting() -> None:
+        announce(f"Another process is preparing {name}.", progress)
+
+    is_new = not (in_place or finished_entry(folder))
+    if is_new and (manifest := released_entry(released, files, source, tokenizer, config)):
+        folder = released
+    else:
+        manifest = open_entry(folder, build, waiting)
+        warn_if_misread(released, name, manifest)
     store = Store(name, source, files, folder, manifest)
     if not store.rows:
-        raise InputError(f"{source.path or source.dataset} holds no data: it is empty, or all its rows are.")
+        cause = " ".join(store.remarks.note_lines()) or "It is empty, or all its rows are."
+        raise InputError(f"{source.path or source.dataset} holds no data. {cause}")
     return store

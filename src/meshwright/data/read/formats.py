@@ -9,8 +9,9 @@ from typing import Any
 
 from meshwright.config.data import Columns, Format
 from meshwright.data.read.csv_rows import csv_rows
-from meshwright.data.read.rows import Written, columns_used, expected_columns
+from meshwright.data.read.rows import columns_used, expected_columns
 from meshwright.data.read.text import MAX_ROW_CHARACTERS, decompress, row_too_long, text_blocks
+from meshwright.data.read.values import Written
 from meshwright.errors import InputError
 
 Rows = Iterator[tuple[int, Any]]
@@ -96,6 +97,8 @@ def _json_values(file: io.BufferedReader) -> Rows:
 def _arrow_rows(file: io.BufferedReader, columns: Columns | None, parquet: bool) -> Rows:
     import pyarrow.parquet
 
+    from meshwright.data.read.arrow_values import to_rows
+
     try:
         stream = decompress(file)
         if parquet:
@@ -114,7 +117,7 @@ def _arrow_rows(file: io.BufferedReader, columns: Columns | None, parquet: bool)
         if parquet:
             batches = table.iter_batches(256, columns=wanted, use_threads=False)
         parts = (batch.select(wanted).slice(at, 256) for batch in batches for at in range(0, len(batch), 256))
-        yield from enumerate((row for part in parts for row in part.to_pylist()), 1)
+        yield from enumerate((row for part in parts for row in to_rows(part, names)), 1)
     except InputError:
         raise
     except Exception as error:  # The errors of pyarrow and the decompressors have no common base.

@@ -9,15 +9,21 @@ from typing import Any
 import numpy as np
 
 from meshwright.config.paths import expanded
+from meshwright.data.conversation import Conversation
+from meshwright.data.remarks import Remarks
 from meshwright.errors import InputError
 
 Span = tuple[int, int]
-Message = dict[str, Any]
 
 MAX_TEMPLATE_BYTES = 1 << 20
 PLAIN_TEMPLATE = (
     "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
-    "{% for message in messages %}{{ message.role + ':\\n' + message.content }}"
+    "{% if tools %}{{ 'tools:\\n' + tools | map('tojson') | join('\\n') + '\\n\\n' }}{% endif %}"
+    "{% for message in messages %}{{ message.role + ':\\n' }}"
+    "{{ '<think>' + message.reasoning_content + '</think>' if message.reasoning_content else '' }}"
+    "{{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}"
+    "{{ '<tool_call>' + call.function | tojson + '</tool_call>' }}{% endfor %}"
     "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}{% endfor %}"
     "{{ 'assistant:\\n' if add_generation_prompt else '' }}"
 )
@@ -36,7 +42,11 @@ class Tokenizer(ABC):
     pad_id: int | None = None
     stop_ids: tuple[int, ...] = ()
     """The ids that end generation."""
+    end_tokens: tuple[str, ...] = ()
+    """How a text spells those ids, if it can."""
     has_chat_template: bool = False
+    template_words: frozenset[str] = frozenset()
+    """Every name in the chat template. An option of another name has no effect."""
     start_id: int | None = None
     """The id that every plain document begins with, if this tokenizer adds one."""
     fingerprint: str
@@ -67,17 +77,24 @@ class Tokenizer(ABC):
             return self
         return self._with_template(PLAIN_TEMPLATE if name == "plain" else _read_template(name))
 
-    def render_chat(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Span]]:
-        """A conversation as text, and the spans of the assistant's turns, each with its end token."""
+    def render_chat(
+        self, conversation: Conversation, accept_loss: bool, remarks: Remarks
+    ) -> tuple[str, list[Span]]:
+        """A conversation as text, and the spans of it that are learned.
+
+        Raises `LeftOut` if the template fails, or leaves out a part and `accept_loss` is false.
+        """
         raise InputError(NO_TEMPLATE)
 
-    def render_prompt(self, text: str) -> str:
+    def render_prompt(self, text: str, options: dict[str, Any] | None = None) -> str:
         """A user's turn as text, up to where the assistant's answer begins."""
         raise InputError(NO_TEMPLATE)
 
-    def encode_prompt(self, text: str, chat: bool = False) -> list[int]:
+    def encode_prompt(
+        self, text: str, chat: bool = False, options: dict[str, Any] | None = None
+    ) -> list[int]:
         """The ids that training would begin this document with, or this exchange if `chat`."""
-        ids = self.encode([self.render_prompt(text) if chat else text])[0].tolist()
+        ids = self.encode([self.render_prompt(text, options) if chat else text])[0].tolist()
         if not chat and self.start_id is not None and ids[:1] != [self.start_id]:
             ids.insert(0, self.start_id)
         return ids

@@ -13,7 +13,10 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from meshwright.config.paths import expanded
-from meshwright.data.tokenizers.base import NO_TEMPLATE, Message, Span, Tokenizer
+from meshwright.data.conversation import Conversation
+from meshwright.data.remarks import Remarks
+from meshwright.data.tokenizers import files
+from meshwright.data.tokenizers.base import NO_TEMPLATE, Span, Tokenizer
 from meshwright.data.tokenizers.chat import ChatTemplate
 from meshwright.errors import InputError
 
@@ -21,8 +24,8 @@ HUB_TIMEOUT_SEC = 10
 
 
 class PretrainedTokenizer(Tokenizer):
-    def __init__(self, source: Any) -> None:
-        self._source = source
+    def __init__(self, source: Any, source_files: files.Files) -> None:
+        self._source, self._files = source, source_files
         # A private copy: a saved tokenizer may carry settings that truncate or pad every text.
         self._backend = tokenizers.Tokenizer.from_str(source.backend_tokenizer.to_str())
         self._backend.no_truncation()
@@ -34,9 +37,11 @@ class PretrainedTokenizer(Tokenizer):
             self.start_id = self.bos_id
         self.has_chat_template = bool(source.chat_template)
         self._template = ChatTemplate(source) if self.has_chat_template else None
-        end_of_turn = self._template and self._template.end_of_turn
-        stops = (self.eos_id, self._backend.token_to_id(end_of_turn) if end_of_turn else None)
-        self.stop_ids = tuple(dict.fromkeys(stop for stop in stops if stop is not None))
+        end_of_turn = self._template.tokens.end_of_turn if self._template else None
+        ends = tuple(dict.fromkeys(token for token in (source.eos_token, end_of_turn) if token))
+        self.stop_ids = tuple(source.convert_tokens_to_ids(list(ends)))
+        self.end_tokens = () if source.split_special_tokens else ends
+        self.template_words = self._template.words if self._template else frozenset()
         settings = [source.chat_template, source.special_tokens_map, source.split_special_tokens]
         identity = self._backend.to_str() + json.dumps(settings, sort_keys=True, default=str)
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
@@ -61,27 +66,26 @@ class PretrainedTokenizer(Tokenizer):
         return self._backend.decode([int(i) for i in ids], skip_special_tokens=False)
 
     def save(self, folder: str | Path) -> None:
-        self._source.save_pretrained(str(folder))
-        # Transformers 5 writes a class name that older readers lack; all of them know this one.
-        config = Path(folder) / "tokenizer_config.json"
-        config.write_bytes(config.read_bytes().replace(b'"TokenizersBackend"', b'"PreTrainedTokenizerFast"'))
+        files.write_files(Path(folder), self._files, self._source)
 
-    def render_chat(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Span]]:
+    def render_chat(
+        self, conversation: Conversation, accept_loss: bool, remarks: Remarks
+    ) -> tuple[str, list[Span]]:
         if self._template is None:
             raise InputError(NO_TEMPLATE)
-        return self._template.render_marked(messages, tools)
+        return self._template.render(conversation, accept_loss, remarks)
 
-    def render_prompt(self, text: str) -> str:
+    def render_prompt(self, text: str, options: dict[str, Any] | None = None) -> str:
         if self._template is None:
             raise InputError(NO_TEMPLATE)
-        return self._template.render([{"role": "user", "content": text}], add_generation_prompt=True)
+        return self._template.render_prompt(text, options or {})
 
     def _with_template(self, template: str) -> Tokenizer:
         if template == self._source.chat_template:
             return self
         source = copy.copy(self._source)
         source.chat_template = template
-        return PretrainedTokenizer(source)
+        return PretrainedTokenizer(source, files.with_template(self._files, template))
 
 
 def load_pretrained(name: str, revision: str | None) -> PretrainedTokenizer:
@@ -103,7 +107,16 @@ def load_pretrained(name: str, revision: str | None) -> PretrainedTokenizer:
     # From a model's config alone, Transformers builds a tokenizer that knows only its special tokens.
     if len(source) <= len(source.added_tokens_decoder) + 1:
         raise InputError(f"{name} holds no tokenizer files; set data.tokenizer.")
-    return PretrainedTokenizer(source)
+    if not folder.is_dir():
+        folder = _downloaded_folder(name, revision, source)
+    return PretrainedTokenizer(source, files.read_files(folder, source))
+
+
+def _downloaded_folder(name: str, revision: str | None, source: Any) -> Path:
+    """The folder of the Hub's cache into which Transformers has put the tokenizer's files."""
+    names = (files.CONFIG, "tokenizer.json", *source.vocab_files_names.values())
+    paths = (huggingface_hub.try_to_load_from_cache(name, file, revision=revision) for file in names)
+    return Path(next(path for path in paths if isinstance(path, str))).parent
 
 
 def _hub_answers(name: str, revision: str | None) -> bool:
@@ -128,4 +141,5 @@ def byte_tokenizer(end: str, literal: bool) -> PretrainedTokenizer:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     source = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, split_special_tokens=literal)
-    return PretrainedTokenizer(source)
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end, "split_special_tokens": literal}
+    return PretrainedTokenizer(source, {files.CONFIG: json.dumps(config, indent=2).encode()})
