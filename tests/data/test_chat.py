@@ -152,6 +152,14 @@ def test_a_part_that_the_template_leaves_out_is_refused(read, part):
         read(source, row)
 
 
+def test_a_template_that_writes_calls_without_their_names_is_reported(read):
+    source = template(calls="{{ c.function.arguments | tojson }}")
+    assert read(source, LOOP[:2]) == ['(user)Wet?$(assistant)[[{"town": "Bergen", "days": 2}$]]']
+    assert read.remarks.notes == {"no_call_name": 1}
+    with pytest.raises(InputError, match="message 2: its call"):
+        read(source, [LOOP[0], assistant("", tool_calls=[RAIN, call("time", {})])])
+
+
 def test_a_word_that_stands_elsewhere_does_not_hide_its_loss(read):
     with pytest.raises(InputError, match="message 3: its result"):
         read(template("{{ m.content if m.role != 'tool' }}"), [*LOOP[:3], assistant("9 mm")])

@@ -76,7 +76,7 @@ def test_the_trainer_evaluates_a_hand_written_loop_and_gives_its_weights(tmp_pat
 def test_the_token_cache_is_found_and_read(home, monkeypatch):
     # An entry is named for its file's path and times, which no copy keeps.
     stamp = (f"{jobs.HOME}/text.jsonl", (home / "text.jsonl").stat().st_size, *EXPECTED["text's times"])
-    monkeypatch.setattr(store, "_stamps", lambda files: [stamp])
+    monkeypatch.setattr(store, "stamp_files", lambda files: [stamp])
     (home / "text.jsonl").write_text('{"text": "Only the cache has the rows now."}\n')
     assert jobs.resume(home / "runs/dense") == pytest.approx(EXPECTED["dense"]["curve"], rel=1e-4)
 

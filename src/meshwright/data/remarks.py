@@ -10,6 +10,7 @@ Note = Literal[
     "accepted",
     "earlier_reasoning",
     "context_reasoning",
+    "no_call_name",
     "no_end_token",
     "marks_differ",
     "padded_arguments",
@@ -25,6 +26,7 @@ NOTES: dict[Note, str] = {
         'data.learn_turns = "last" learns only the last turn, and "each" makes a row of each'
     ),
     "context_reasoning": "the chat template drops the reasoning of an earlier answer that is not learned",
+    "no_call_name": "the chat template writes a call's arguments, but not the name of its function",
     "no_end_token": "an answer is learned without an end token, since the chat template gives it none",
     "marks_differ": (
         "the chat template's {% generation %} marks leave out some of the assistant's text, or take in "

@@ -54,6 +54,8 @@ class ChatTemplate:
             learned -= _vanished(draft)
         for index in draft.earlier_reasoning:
             remarks.notes.add("earlier_reasoning" if index in learned else "context_reasoning")
+        if draft.omits_names:
+            remarks.notes.add("no_call_name")
         self._note_unused(draft, remarks)
         if draft.marks is None:
             turns = self._turns(draft)

@@ -80,6 +80,13 @@ class Draft:
     losses: list[Loss] = field(default_factory=list)
     earlier_reasoning: list[int] = field(default_factory=list)
     """The messages whose reasoning the template drops only because others follow them."""
+    omits_names: bool = False
+    """Whether the template writes calls as their arguments alone."""
+
+    @property
+    def faults(self) -> tuple[int, bool, bool]:
+        """What another form might mend, the worst first."""
+        return len(self.losses), self.omits_names, self.garbles_arguments
 
     def part_at(self, place: Place) -> Part:
         return self.tagger.parts[place.part]
@@ -105,9 +112,12 @@ class Draft:
                     if self._try_tags(Tagger(styles | {group: style}, "none")):
                         styles = styles | {group: style}
                         break
-        for loss in find_losses(self.conversation, self.tagger, Rendering(self.text, self.places)):
+        losses = find_losses(self.conversation, self.tagger, Rendering(self.text, self.places))
+        for loss in losses:
             if loss.kind == "reasoning" and self._writes_when_last(loss):
                 self.earlier_reasoning.append(loss.message)
+            elif loss.kind == "call's name" and self._writes_only_arguments(loss.message, losses):
+                self.omits_names = True
             else:
                 self.losses.append(loss)
 
@@ -126,6 +136,14 @@ class Draft:
         self.tagger, self.messages, self.tools, self.places = tagger, messages, tools, places
         self.garbles_arguments = _garbles_arguments(messages, output)
         return True
+
+    def _writes_only_arguments(self, message: int, losses: list[Loss]) -> bool:
+        kinds = {part.kind for part in map(self.part_at, self.places) if part.message == message}
+        return (
+            kinds & {"call's name", "call's arguments"} == {"call's arguments"}
+            and Loss(message, "call's arguments") not in losses
+            and all(call["function"]["arguments"] for call in self.conversation.messages[message].calls)
+        )
 
     def _writes_when_last(self, loss: Loss) -> bool:
         shorter = self.render(self.messages[: loss.message + 1])
@@ -146,12 +164,12 @@ def best_draft(renderer: Renderer, conversation: Conversation) -> Draft:
         except LeftOut as error:
             failures.append(error)
             continue
-        if not (draft.losses or draft.garbles_arguments):
+        if not any(draft.faults):
             return draft
         drafts[text] = draft
     if not drafts:
         raise failures[0]
-    return min(drafts.values(), key=lambda draft: (len(draft.losses), draft.garbles_arguments))
+    return min(drafts.values(), key=lambda draft: draft.faults)
 
 
 def _forms(conversation: Conversation) -> Iterator[Form]:
