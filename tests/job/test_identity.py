@@ -16,7 +16,7 @@ from tests.support import DENSE, tiny_job, train
 
 # These keys reach the identity through what they resolve to: the model, the data's digest or the length.
 INDIRECT = {
-    "model": "source revision config implementation balancing balancing_bias_rate",
+    "model": "source revision files config implementation balancing balancing_bias_rate",
     "data": "train eval_fraction columns tokenizer chat chat_template overlong",
     "train": "steps epochs tokens",
     "checkpoint": "branch_from",

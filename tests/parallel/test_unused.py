@@ -68,3 +68,52 @@ def test_ranks_that_use_different_weights_get_plain_torchs_gradients(tmp_path):
     gradients, norm = launch(_on_two_ranks, 2, str(tmp_path))[0]
     torch.testing.assert_close(gradients, _plain_gradients(ROWS))
     assert norm == pytest.approx(nn.utils.get_total_norm(_plain_gradients(2).values()).item(), rel=1e-5)
+
+
+def _weights_after_two_steps(folder, layout, optimizer):
+    """The first step's rows go left and right. The second's all go left, so nothing uses `right`."""
+    model, rows = _model_and_rows()
+    job = {
+        "train": {"global_batch_size": 2, "micro_batch_size": 1, "steps": 2},
+        "data": {"shuffle": False},
+        "optimizer": {"lr": 0.1, "weight_decay": 0.5, **optimizer},
+        "schedule": {"name": "constant", "warmup_steps": 0},
+        "distributed": {"device": "cpu", **layout},
+    }
+    states = []
+
+    class Record(mw.Callback):
+        def on_step(self, trainer, metrics):
+            states.append(trainer.state_dict())
+
+    with mw.Trainer(
+        job | {"run": {"dir": folder}},
+        model=model,
+        task=Squares(),
+        data=list(rows[[0, 1, 2, 0]]),
+        callbacks=[Record()],
+    ) as trainer:
+        trainer.fit()
+    return states
+
+
+@pytest.mark.parametrize(
+    ("nproc", "layout", "optimizer"),
+    [
+        (1, {}, {}),
+        (1, {"param_dtype": "bfloat16"}, {"fp32_main_params": False}),
+        (2, {}, {"name": "muon"}),
+        (2, {"param_dtype": "bfloat16", "reshard_after_forward": False}, {}),
+    ],
+)
+def test_a_weight_that_no_rank_used_is_left_as_it_is(tmp_path, nproc, layout, optimizer):
+    arguments = str(tmp_path), layout, optimizer
+    first, second = (
+        launch(_weights_after_two_steps, nproc, *arguments)[0]
+        if nproc > 1
+        else _weights_after_two_steps(*arguments)
+    )
+    initial = _model_and_rows()[0].state_dict()
+    for name in initial:
+        assert (first[name].float() - initial[name]).abs().max() > 0.01, name
+        assert torch.equal(first[name], second[name]) == ("right" in name), name

@@ -12,7 +12,7 @@ import meshwright as mw
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.data.corpus import store
 from meshwright.job import identity
-from meshwright.job.resolve import reopen
+from meshwright.job.stored import reopen
 from meshwright.models.transformers.provider import TransformersProvider
 from tests.released import jobs
 from tests.support import run_command

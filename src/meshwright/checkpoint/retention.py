@@ -10,7 +10,7 @@ from meshwright.checkpoint.manifest import RunRecord
 from meshwright.config import Config
 
 logger = logging.getLogger(__name__)
-_BEST = "best"
+BEST = "best"
 
 
 class Retention:
@@ -21,7 +21,7 @@ class Retention:
         keeps_stable = config.schedule.name == "wsd" and config.checkpoint.keep_before_decay
         self._before_decay = config.schedule.decay_start(total_steps) if keeps_stable else None
         self.kept, self.best_loss = earlier.kept, earlier.best_loss
-        self._is_owed = False
+        self._exported, self._is_owed = config.export.checkpoint, False
 
     def due(
         self, step: int, *, eval_loss: float | None = None, by_time: bool = False, skipped: bool = False
@@ -33,8 +33,8 @@ class Retention:
 
     def note_save(self, step: int, eval_loss: float | None) -> None:
         """Record why this step is kept for good, if it is. A new best step replaces the last one."""
-        if _BEST in (reasons := self._reasons(step, eval_loss)):
-            others = {key: [reason for reason in why if reason != _BEST] for key, why in self.kept.items()}
+        if BEST in (reasons := self._reasons(step, eval_loss)):
+            others = {key: [reason for reason in why if reason != BEST] for key, why in self.kept.items()}
             self.kept, self.best_loss = {key: why for key, why in others.items() if why}, eval_loss
         if reasons:
             self.kept[str(step)] = reasons  # JSON's keys are text.
@@ -46,8 +46,9 @@ class Retention:
         settings, best = self._settings, math.inf if self.best_loss is None else self.best_loss
         holds = {
             "milestone": step in settings.milestones or _is_multiple(step, settings.keep_every),
+            "export": step == self._exported,
             "before decay": step == self._before_decay,
-            _BEST: settings.keep_best and eval_loss is not None and eval_loss < best,
+            BEST: settings.keep_best and eval_loss is not None and eval_loss < best,
         }
         return [reason for reason, true in holds.items() if true]
 

@@ -29,7 +29,8 @@ def prepare(
     from meshwright.config import load_config
 
     config = load_config(job, overrides or ())
-    from meshwright.job.resolve import open_data, pin_source
+    from meshwright.job.pinning import pin_source
+    from meshwright.job.resolve import open_data
     from meshwright.tools.prepare import report_corpus
 
     _, tokenizer, corpus = open_data(*pin_source(config), progress=True)

@@ -8,19 +8,23 @@ import typer
 
 from meshwright.cli.options import Nproc, Overrides, RunDir
 
+MovedSource = Annotated[str | None, typer.Option(help="The folder of the base model, if it has moved.")]
 
-def evaluate(run_dir: RunDir, overrides: Overrides = None, nproc: Nproc = None) -> None:
+
+def evaluate(
+    run_dir: RunDir, overrides: Overrides = None, nproc: Nproc = None, source: MovedSource = None
+) -> None:
     """Print the held-out loss and metrics of a run's newest checkpoint as JSON, in any layout."""
     from meshwright.checkpoint.store import find_checkpoint
     from meshwright.cli.jobs import checked_for_ranks
     from meshwright.config import DistributedConfig
     from meshwright.config.load import override
-    from meshwright.job.resolve import stored_config
+    from meshwright.job.stored import stored_config
     from meshwright.launch.local import launch
     from meshwright.runtime.device import device_type
 
     checkpoint = find_checkpoint(run_dir)
-    config = stored_config(checkpoint).replace(train={"compile": False})
+    config = stored_config(checkpoint, source).replace(train={"compile": False})
     config = override(config.model_copy(update={"distributed": DistributedConfig()}), overrides or ())
     if nproc is None or nproc == 1:
         _print_evaluation(config, checkpoint.folder)
@@ -50,13 +54,14 @@ def generate(
         bool, typer.Option("--chat", help="Make the prompt a user's turn, and print the reply.")
     ] = False,
     device: Annotated[str, typer.Option(help="A device type such as cpu or cuda.")] = "auto",
+    source: MovedSource = None,
 ) -> None:
     """Sample text from a run's newest checkpoint."""
     from meshwright.data.progress import printable
     from meshwright.tools import generate as generating
 
     text = generating.generate(
-        run_dir, prompt, generating.Sampling(max_tokens, temperature, top_k, seed), chat, device
+        run_dir, prompt, generating.Sampling(max_tokens, temperature, top_k, seed), chat, device, source
     )
     print(printable(text if chat else prompt + text))
 
@@ -71,11 +76,13 @@ def export(
         ),
     ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Add LoRA adapters to the weights.")] = False,
+    checkpoint: Annotated[str, typer.Option(help="Which of the run's: last, best or a step.")] = "last",
+    source: MovedSource = None,
 ) -> None:
     """Write a folder that Transformers loads, or PEFT if the run trained adapters."""
     from meshwright.export.run import export_run
 
-    export_run(run_dir, out_dir, dtype=dtype, merge=merge)
+    export_run(run_dir, out_dir, dtype=dtype, merge=merge, checkpoint=checkpoint, source=source)
 
 
 def report(

@@ -33,6 +33,8 @@ class ModelConfig(Section):
     """A Hub id or a folder of safetensors. Leave it out to start from scratch."""
     revision: str | None = None
     """A branch, tag or commit of a Hub source. The run records the commit and keeps to it."""
+    files: str | None = Field(None, min_length=1)
+    """A folder whose `config.json` replaces the source's, such as the `source_files` that a run keeps."""
     config: dict[str, Any] = {}
     """The keys of `config.json`: the whole architecture, or changes to the source's."""
     implementation: Literal["auto", "builtin", "transformers"] = "auto"

@@ -1,46 +1,60 @@
 """What Transformers and PEFT expect beside the weights."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args
 
 import torch
 from torch import nn
 
 from meshwright.config import Config
+from meshwright.config.export import ExportDtype
 from meshwright.config.patterns import matches
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError, list_names
 from meshwright.models.language.provider import LanguageModelProvider
 from meshwright.models.lora import Adapted, is_adapter, is_transposed
-from meshwright.models.spec.spellings import in_both_spellings
+from meshwright.models.spec.spellings import covering, in_both_spellings
 from meshwright.models.transformers.config import transformers_config, trusted
+from meshwright.models.transformers.towers import class_with_towers
+from meshwright.weights.index import read_json
 from meshwright.weights.load import tied_names
-from meshwright.weights.source import Source
+from meshwright.weights.source import PROCESSOR_FILES, Source
 
 # Keys of `[model.config]` that leave the trained model's outputs as they are.
 _ONLY_FOR_TRAINING = ("drop", "router_aux_loss_coef", "router_jitter_noise", "use_cache", "initializer_range")
 
 
 def model_files(
-    config: dict[str, Any], source: Source | None, tokenizer: Tokenizer | None, dtype: torch.dtype
+    provider: LanguageModelProvider, tokenizer: Tokenizer | None, dtype: torch.dtype
 ) -> dict[str, dict[str, Any]]:
-    """`config.json` and `generation_config.json`, for readers both old and new."""
+    """`config.json` and `generation_config.json`, for readers both old and new, and a processor's files."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    settings = transformers_config(config)
-    full = trusted(config) | json.loads(settings.to_json_string())  # No default is left to the reader.
+    source, settings = provider.source, transformers_config(provider.config)
+    full = trusted(provider.config) | json.loads(settings.to_json_string())  # No default is left out.
+    if provider.max_positions is None:
+        full = covering(full, provider.options.seq_len)
+    kind = (source and class_with_towers(settings)) or MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
     generation = source.generation_config() if source else {}
     generation = {key: value for key, value in generation.items() if key != "_from_model_config"}
     generation["transformers_version"] = full["transformers_version"]
-    ids = _token_ids(full, generation, source, tokenizer)
+    ids = _token_ids(full.get("text_config", {}) | full, generation, source, tokenizer)
     name = str(dtype).removeprefix("torch.")
-    full |= {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)].__name__], "dtype": name}
+    full |= {"architectures": [kind.__name__], "dtype": name}
     # The padding id of config.json is part of the model: that row of the embedding is not trained.
     full |= {"torch_dtype": name, "bos_token_id": ids["bos_token_id"], "eos_token_id": ids["eos_token_id"]}
     full.pop("_name_or_path", None)
     generation = {key: value for key, value in (generation | ids).items() if value is not None}
-    return {"config.json": in_both_spellings(full), "generation_config.json": generation}
+    processor = filter(None, map(source.side_file, PROCESSOR_FILES)) if source else ()
+    files = {path.name: read_json(path) for path in processor}
+    return files | {"config.json": in_both_spellings(full), "generation_config.json": generation}
+
+
+def config_dtype(config: dict[str, Any]) -> torch.dtype:
+    """The dtype that a source's config gives for its weights."""
+    name = config.get("dtype") or config.get("torch_dtype")
+    return getattr(torch, name) if name in get_args(ExportDtype) else torch.float32
 
 
 def _token_ids(
@@ -68,11 +82,13 @@ def adapter_format(
     """`adapter_config.json`, and for each key of PEFT's file the model's name for that tensor."""
     assert config.lora is not None
     source = provider.source if provider else None
+    rename = provider.name_in_source if provider else str
     if source:
         changed = [key for key, value in config.model.config.items() if source.config.get(key) != value]
         if lost := [key for key in changed if not any(word in key for word in _ONLY_FOR_TRAINING)]:
             raise needs_merge(f"the changes to model.config ({list_names(lost)})")
     targets = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
+    others = {name for name, _ in (*model.named_modules(), *model.named_parameters())} - targets.keys()
     whole = _modules_to_save(model, config.lora.also_train, provider.omitted_ties if provider else {})
     keys = {name: name for name, _ in model.named_parameters() if is_adapter(name)}
     keys |= {key: name for names in whole.values() for key, name in names.items()}
@@ -84,15 +100,17 @@ def adapter_format(
         "r": config.lora.rank,
         "lora_alpha": int(config.lora.alpha) if config.lora.alpha % 1 == 0 else config.lora.alpha,
         "lora_dropout": 0.0,
-        "target_modules": _shortest_names(targets, model),
-        "modules_to_save": sorted(whole) or None,
+        "target_modules": _shortest_names(
+            map(rename, targets), [*others, *(provider.left_out if provider else ())]
+        ),
+        "modules_to_save": sorted(map(rename, whole)) or None,
         "fan_in_fan_out": any(map(is_transposed, targets.values())),
         "bias": "none",
         "inference_mode": True,
     }
     if len(set(keys.values())) < len(keys):
         settings["ensure_weight_tying"] = True
-    return settings, {f"base_model.model.{key}": name for key, name in keys.items()}
+    return settings, {f"base_model.model.{rename(key)}": name for key, name in keys.items()}
 
 
 def needs_merge(what: str) -> InputError:
@@ -118,8 +136,7 @@ def _modules_to_save(
     }
 
 
-def _shortest_names(targets: Mapping[str, nn.Module], model: nn.Module) -> list[str]:
+def _shortest_names(targets: Iterable[str], others: Iterable[str]) -> list[str]:
     """The targets' last names, such as `q_proj`, which serving engines expect; ambiguous ones in full."""
-    others = {name for name, _ in (*model.named_modules(), *model.named_parameters())} - targets.keys()
     ambiguous = {name.rpartition(".")[2] for name in others}
     return sorted({name if (last := name.rpartition(".")[2]) in ambiguous else last for name in targets})

@@ -16,11 +16,14 @@ from meshwright.config import Config
 from meshwright.config.export import ExportDtype
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError, list_names
+from meshwright.export.choice import check_choice, choose_checkpoint
 from meshwright.export.folder import Contents, check_destination, write_folder
-from meshwright.export.formats import adapter_format, model_files, needs_merge
+from meshwright.export.formats import adapter_format, config_dtype, model_files, needs_merge
 from meshwright.export.rounding import Rounding
 from meshwright.job.build import whole_model
-from meshwright.job.resolve import Resolved, reopen
+from meshwright.job.fill import left_out_patterns, require_same_base
+from meshwright.job.resolve import Resolved
+from meshwright.job.stored import reopen
 from meshwright.models.lora import initialize_adapter, is_adapter, merge_adapters
 from meshwright.observe.console import logging_to
 from meshwright.runtime.fit import check_fit
@@ -30,7 +33,7 @@ from meshwright.weights.files import size_of, split_into_files
 from meshwright.weights.index import INDEX
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import saved_shapes
-from meshwright.weights.mappers import Tensors
+from meshwright.weights.mappers import Chain, Tensors
 
 logger = logging.getLogger(__name__)
 MAX_FILE_BYTES = 4 * 10**9
@@ -48,6 +51,7 @@ def check_export(job: Resolved) -> None:
     if run_dir.is_relative_to(folder):
         raise InputError(f"export.dir={config.export.dir!r} holds the run; use a folder inside or beside it.")
     check_destination(folder, _run_id(config))
+    check_choice(config, job.total_steps)
     model = _checked_model(job, config.export.merge)
     if config.model.balancing_bias_rate and _balancing_biases(job, model):
         raise InputError(f"export.dir cannot be used with model.balancing='bias': {_NO_BIAS}.")
@@ -58,7 +62,7 @@ def check_export(job: Resolved) -> None:
         if branch := config.checkpoint.branch_from:
             _check_base_is_source(_stored(find_checkpoint(branch, checksums=False)), job, model)
     elif language:
-        model_files(language.config, language.source, None, torch.float32)
+        model_files(language, None, torch.float32)
 
 
 def export_run(
@@ -67,24 +71,26 @@ def export_run(
     *,
     dtype: str | None = None,
     merge: bool = False,
+    checkpoint: int | str = "last",
+    source: str | None = None,
     runtime: Runtime | None = None,
     resolved: Resolved | None = None,
 ) -> Path:
-    """Export a checkpoint, or a run's newest. With a `runtime` the call is collective.
+    """Export a checkpoint, or the one of a run that `checkpoint` chooses.
 
-    A caller that has resolved the job already passes it as `resolved`.
+    With a `runtime` the call is collective. A caller that has resolved the job passes it as `resolved`.
     """
     if dtype not in (None, *get_args(ExportDtype)):
         raise InputError(f"dtype={dtype!r} is not one of {', '.join(get_args(ExportDtype))}.")
     runtime, folder = runtime or alone_on_cpu(), _absolute(out_dir)
     with logging_to(None, runtime.rank):
-        checkpoint = find_checkpoint(path, runtime)
-        logger.info("Exporting %s.", checkpoint.folder)
+        chosen = choose_checkpoint(path, checkpoint, runtime)
+        logger.info("Exporting %s.", chosen.folder)
         rounding = Rounding(getattr(torch, dtype) if dtype else None)
         with runtime.raise_on_all_ranks():
-            job = resolved or reopen(path, checkpoint)
-            contents = _contents(job, checkpoint, rounding, merge)
-        write_folder(folder, contents, {"run": _run_id(job.config), "step": checkpoint.step}, runtime)
+            job = resolved or reopen(path, chosen, source)
+            contents = _contents(job, chosen, rounding, merge)
+        write_folder(folder, contents, {"run": _run_id(job.config), "step": chosen.step}, runtime)
         if (lost := rounding.lost_share(runtime)) > 0.25:
             logger.warning(
                 "Rounding moved the weights by %.0f%% of what training moved them, so much of what was "
@@ -101,12 +107,12 @@ def export_run(
 def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: bool) -> Contents:
     config, provider, language = job.config, job.provider, job.language
     model = _checked_model(job, merge)
-    then, now = checkpoint.trainer and checkpoint.trainer.base, provider.identity().get("model.source")
-    if then != now and not checkpoint.has_frozen:
-        raise InputError(f"{checkpoint.folder} was trained on top of {then}, but model.source is now {now}.")
+    require_same_base(provider, checkpoint)
     shapes = saved_shapes(model)
     optional = [] if checkpoint.has_frozen else _frozen(model)
-    tensors = check_fit(str(checkpoint.folder), _stored(checkpoint), shapes, optional)
+    tensors = check_fit(
+        str(checkpoint.folder), _stored(checkpoint), shapes, optional, left_out_patterns(provider)
+    )
     if moved := [name for name in _balancing_biases(job, model) if tensors.pop(name).whole().any()]:
         raise InputError(f"{_NO_BIAS} ({list_names(moved, 1)}); only model.balancing='bias' has one.")
     save_tokenizer = job.tokenizer.save if job.tokenizer else lambda folder: None
@@ -121,7 +127,12 @@ def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: 
             {"adapter_model.safetensors": adapter}, {"adapter_config.json": settings}, save_tokenizer
         )
 
-    base = _base(job) if then == now else {}
+    base = _base_as_it_was(job, checkpoint)
+    if language and language.source and not base:
+        if language.left_out:
+            language.source.fetch()  # It says why the base cannot be read.
+            raise InputError(f"{language.source.name} is not the base of {checkpoint.folder} any more.")
+        rounding.dtype = rounding.dtype or config_dtype(language.config)
     unchanged = _frozen_tensors(job, {name: shapes[name] for name in optional}, tensors, base)
     tensors = unchanged | tensors
     if config.lora:
@@ -130,12 +141,12 @@ def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: 
     sizes: Counter[torch.dtype] = Counter()
     for tensor in tensors.values():
         sizes[tensor.dtype] += size_of(tensor)
-    if mapper := provider.mapper():
-        tensors = mapper.inverse()(tensors)
-    files, index = split_into_files(tensors, MAX_FILE_BYTES)
+    mapper = provider.mapper() or Chain()
+    exported = language.exported_tensors(tensors) if language else mapper.inverse()(tensors)
+    files, index = split_into_files(dict(exported), MAX_FILE_BYTES)
     documents: dict[str, Any] = {INDEX: index}
     if language:
-        documents |= model_files(language.config, language.source, job.tokenizer, sizes.most_common(1)[0][0])
+        documents |= model_files(language, job.tokenizer, sizes.most_common(1)[0][0])
     # A user's own module may have drawn other frozen weights on each rank; the main rank's were trained on.
     return Contents(files, documents, save_tokenizer, language is not None or not unchanged)
 
@@ -187,6 +198,19 @@ def _stored(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
 
 def _base(job: Resolved) -> Tensors:
     return job.language.pretrained_tensors() if job.language else {}
+
+
+def _base_as_it_was(job: Resolved, checkpoint: Checkpoint) -> Tensors:
+    """The source's tensors, or none if the checkpoint has every weight and the source is gone or changed."""
+    try:
+        is_same = checkpoint.trainer and checkpoint.trainer.base == job.provider.identity().get(
+            "model.source"
+        )
+        return _base(job) if is_same else {}
+    except InputError:
+        if not checkpoint.has_frozen:
+            raise
+        return {}
 
 
 def _frozen(model: nn.Module) -> list[str]:

@@ -7,8 +7,10 @@ import torch
 
 from meshwright.checkpoint.schema import MODEL
 from meshwright.checkpoint.store import Checkpoint
+from meshwright.config import Config
 from meshwright.errors import InputError, list_names
 from meshwright.job.build import Model
+from meshwright.models.language.provider import as_language_model
 from meshwright.models.lora import initialize_adapter, is_adapter
 from meshwright.models.provider import ModelProvider
 from meshwright.runtime.fit import check_fit
@@ -84,17 +86,39 @@ def fill_rest(
 
 def read_weights(model: Model, checkpoint: Checkpoint, exact: bool) -> set[str]:
     """Load a checkpoint's weights and return their names. Unless `exact`, it may lack the adapters."""
-    stored, state = checkpoint.under(MODEL), checkpoint.trainer
+    stored = checkpoint.under(MODEL)
     needed = model.shapes.keys() if checkpoint.has_frozen else model.trained if exact else set()
     optional = [name for name in model.shapes if name not in needed or (is_adapter(name) and not exact)]
-    check_fit(checkpoint.folder, stored, model.shapes, optional, unused=model.weights.buffer_names)
-    ours = model.provider.identity().get("model.source")
-    if state and not state.has_frozen and state.base != ours:
+    unused = [*model.weights.buffer_names, *left_out_patterns(model.provider)]
+    check_fit(checkpoint.folder, stored, model.shapes, optional, unused)
+    require_same_base(model.provider, checkpoint)
+    checkpoint.read_into(keyed([shard for shard in model.shards if shard.name in stored]))
+    return set(stored)
+
+
+def require_same_base(provider: ModelProvider, checkpoint: Checkpoint) -> None:
+    """A checkpoint that leaves out the frozen weights needs the source that they came from."""
+    state = checkpoint.trainer
+    if state and not state.has_frozen and state.base != (ours := provider.identity().get("model.source")):
         raise InputError(
             f"{checkpoint.folder} holds only what was trained on top of {state.base}, not of {ours}."
         )
-    checkpoint.read_into(keyed([shard for shard in model.shards if shard.name in stored]))
-    return set(stored)
+
+
+def require_same_scale(config: Config, checkpoint: Checkpoint) -> None:
+    """Refuse to take a checkpoint's adapters under another `lora.alpha`."""
+    then = checkpoint.run.identity.get("lora.alpha")
+    if config.lora and then not in (None, config.lora.alpha) and not config.checkpoint.allow_changes:
+        raise InputError(
+            f"lora.alpha={config.lora.alpha:g} would rescale the adapters of {checkpoint.folder}; use "
+            f"{then:g}, or set checkpoint.allow_changes=true to rescale them."
+        )
+
+
+def left_out_patterns(provider: ModelProvider) -> list[str]:
+    """The first release built a source's towers, so its checkpoints hold them and their adapters."""
+    language = as_language_model(provider)
+    return [f"{module}.*" for module in language.left_out] if language else []
 
 
 def keyed(shards: list[Shard]) -> list[Shard]:

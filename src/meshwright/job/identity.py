@@ -10,7 +10,8 @@ import torch
 
 from meshwright.checkpoint.store import Checkpoint
 from meshwright.config import Config
-from meshwright.job.resolve import Resolved, recorded_implementation
+from meshwright.job.pinning import recorded_implementation
+from meshwright.job.resolve import Resolved
 from meshwright.runtime.device import compute_dtype
 
 Identity = dict[str, Any]

@@ -6,15 +6,9 @@ None of this needs ranks, so a launcher does it first and refuses a bad job befo
 import logging
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from meshwright.checkpoint.folders import list_checkpoints
-from meshwright.checkpoint.manifest import Damaged, read_manifest
-from meshwright.checkpoint.schema import TrainerState, trainer_state
-from meshwright.checkpoint.store import Checkpoint, find_checkpoint
-from meshwright.config import Config, load_config
-from meshwright.config.explain import validate
+from meshwright.config import Config
 from meshwright.config.paths import expanded
 from meshwright.config.section import Section
 from meshwright.data.batches.datasets import Datasets, from_corpus, from_user
@@ -23,12 +17,13 @@ from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.data.tokenizers.load import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.job.code import Code, load_code
-from meshwright.models.choose import language_provider, model_keys, own_provider
+from meshwright.job.pinning import pin_model, pin_source
+from meshwright.models.choose import language_provider, own_provider
 from meshwright.models.language.provider import LanguageModelProvider, as_language_model
 from meshwright.models.provider import ModelProvider
 from meshwright.tasks.language import LanguageTask, LogitsTask
 from meshwright.tasks.task import Task
-from meshwright.weights.source import Source, open_source
+from meshwright.weights.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +59,9 @@ def resolve(
     _refuse_unused(config, code)
     config, source = pin_source(config)
     if code.model is None:
-        config = _pin_implementation(config, source)
+        config = pin_model(config, source)
     # A first look with a stand-in vocabulary refuses a bad model or layout before a corpus is tokenized.
-    provider = _provider(config, code, source, vocab_size=2**20)
+    provider = choose_provider(config, code, source, vocab_size=2**20)
     provider.check(layout)
     language = as_language_model(provider)
     if config.train.float8 and not (language and language.supports_float8):
@@ -82,7 +77,7 @@ def resolve(
         config, tokenizer, corpus = open_data(config, source, progress)
         datasets, needed = from_corpus(corpus), corpus.max_token_id + 1
     else:
-        tokenizer, datasets, needed = _tokenizer(config, source), from_user(code.data), 0
+        tokenizer, datasets, needed = open_tokenizer(config, source), from_user(code.data), 0
     if code.model is None:
         if source is None and "vocab_size" not in config.model.config:
             if not (size := max(tokenizer.vocab_size if tokenizer else 0, needed)):
@@ -91,7 +86,7 @@ def resolve(
         provider = language_provider(config, source)
         provider.check(layout)
         _check_fit(config, provider, needed)
-    if source is not None and fetch:
+    if source is not None and fetch and source.files is None:  # A stored run may no longer need its base.
         source.fetch()
     return Resolved(config, provider, tokenizer, code, datasets, *_length(config, datasets))
 
@@ -107,48 +102,12 @@ def default_task(resolved: Resolved) -> Task:
     return LogitsTask()
 
 
-def recorded_implementation(recorded: dict[str, Any], state: TrainerState | None) -> str | None:
-    """The `model.implementation` that trained a checkpoint, or None if the model was the user's own."""
-    if state is None or state.own_model:
-        return None
-    # In the first release, only the names of the provider's keys told the two apart.
-    return recorded.get(
-        "model.implementation", "builtin" if "model model_type" in recorded else "transformers"
-    )
-
-
-def reopen(path: str | Path, checkpoint: Checkpoint | None = None, **changes: dict[str, Any]) -> Resolved:
-    """The model and tokenizer of a stored run, without its data. `path` is its folder or a checkpoint.
-
-    The `changes` are made to its config, by section.
-    """
-    checkpoint = checkpoint or find_checkpoint(path)
-    config = stored_config(checkpoint).replace(**changes)
-    code = load_code(config, Code(), only=["model"])
-    if checkpoint.trainer and checkpoint.trainer.own_model and code.model is None:
-        raise InputError(f"The model of {path} was given to the Trainer in Python; name it as code.model.")
-    config, source = pin_source(config)
-    tokenizer = _tokenizer(config, source)
-    return Resolved(config, _provider(config, code, source), tokenizer, code, from_user(None))
-
-
-def stored_config(checkpoint: Checkpoint) -> Config:
-    """The job that wrote a checkpoint. Only the run's `config.toml` can name code, never a checkpoint."""
-    if checkpoint.trainer is None:
-        raise InputError(f"{checkpoint.folder} was not written by the trainer: it records no job.")
-    job_file = checkpoint.folder.absolute().parent.parent / "config.toml"
-    code = load_config(job_file).code.model_dump() if job_file.is_file() else {}
-    config = validate(Config, {**checkpoint.trainer.config, "code": code})
-    implementation = recorded_implementation(checkpoint.run.identity, checkpoint.trainer)
-    return config.replace(model={"implementation": implementation}) if implementation else config
-
-
 def open_data(
     config: Config, source: Source | None, progress: bool
 ) -> tuple[Config, Tokenizer | None, Corpus]:
     if config.data.train is None and config.data.eval is None:
         raise InputError("data.train is required: a file, glob or folder to train on.")
-    tokenizer = _tokenizer(config, source)
+    tokenizer = open_tokenizer(config, source)
     try:
         return config, tokenizer, open_corpus(config.data, tokenizer, progress=progress)
     except InputError:
@@ -164,6 +123,7 @@ def _absolute(config: Config) -> Config:
 
     return config.model_copy(update={"data": config.data.absolute()}).replace(
         run={"dir": of(config.run.dir)},
+        model={"files": of(config.model.files)},
         code={"path": of(config.code.path)},
         checkpoint={"branch_from": of(config.checkpoint.branch_from)},
         export={"dir": of(config.export.dir)},
@@ -184,40 +144,7 @@ def _refuse_unused(config: Config, code: Code) -> None:
                 raise InputError(f"{name}.{key} would have no effect with your own {name}; leave it out.")
 
 
-def pin_source(config: Config) -> tuple[Config, Source | None]:
-    """Keep to the commit that the run began with, wherever the Hub's branch has moved since."""
-    name, revision = config.model.source, config.model.revision
-    if name is None:
-        if revision is not None:
-            raise InputError(f"model.revision={revision!r} needs model.source.")
-        return config, None
-    earlier = Path(config.run.dir, "config.toml")
-    if revision is None and earlier.is_file() and (model := load_config(earlier).model).source == name:
-        revision = model.revision
-    source = open_source(name, revision)
-    return config.replace(model={"source": source.name, "revision": source.revision}), source
-
-
-def _pin_implementation(config: Config, source: Source | None) -> Config:
-    """Keep a run that began in Transformers there, even if the built-in decoder can run its model now."""
-    if config.model.implementation != "auto":
-        return config
-    for _, folder in reversed(list_checkpoints(Path(config.run.dir))):
-        try:
-            manifest = read_manifest(folder)
-        except Damaged:  # The resume reports it.
-            continue
-        recorded = manifest.run.identity
-        # `plan` and `verify` may try another model on a job whose folder holds a run.
-        same_family = recorded.get("model.config.model_type") == model_keys(config, source).get("model_type")
-        state = trainer_state(manifest.state, folder) if same_family else None
-        if recorded_implementation(recorded, state) == "transformers":
-            return config.replace(model={"implementation": "transformers"})
-        break
-    return config
-
-
-def _tokenizer(config: Config, source: Source | None) -> Tokenizer | None:
+def open_tokenizer(config: Config, source: Source | None) -> Tokenizer | None:
     if config.data.tokenizer is not None:
         tokenizer = load_tokenizer(config.data.tokenizer)
     elif source is not None and source.has_tokenizer:
@@ -227,7 +154,7 @@ def _tokenizer(config: Config, source: Source | None) -> Tokenizer | None:
     return tokenizer.with_chat_template(config.data.chat_template)
 
 
-def _provider(
+def choose_provider(
     config: Config, code: Code, source: Source | None, vocab_size: int | None = None
 ) -> ModelProvider:
     return language_provider(config, source, vocab_size) if code.model is None else own_provider(code.model)

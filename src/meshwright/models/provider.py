@@ -54,6 +54,9 @@ class ModelProvider:
     """Which of `tp`, `pp`, `cp` and `ep` the model implements. FSDP and HSDP need no code.
     Add `pp_split` if `build` follows `runtime.layout.pp_split`."""
 
+    uses_every_weight = False
+    """Whether every step gives every weight a gradient. If so, the ranks need not ask each other."""
+
     def check(self, layout: DistributedConfig) -> None:
         """Raise an `InputError` if the model cannot be split so. Called before any rank starts."""
         for name in ("tp", "pp", "cp", "ep"):

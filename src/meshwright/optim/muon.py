@@ -75,7 +75,8 @@ class Muon(SkippableOptimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         me = self._axis.rank
-        for pieces in self._rounds:
+        for all_pieces in self._rounds:
+            pieces = [piece for piece in all_pieces if self._weights[piece.name][0].local.grad is not None]
             wholes = {p.name + str(p.box): self._empty(p.box) for p in pieces if p.worker == me}
 
             def part(piece: _Matrices, box: Box, wholes: dict[str, Tensor] = wholes) -> Tensor:

@@ -111,8 +111,7 @@ class Optimizers:
                 private.scale_or_skip(optimizer, (1 / factor).float(), (~applies).float())
             elif isinstance(optimizer, SkippableOptimizer):
                 optimizer.factor, optimizer.applies = factor.float(), applies
-            else:
-                gradients = [tensor.grad for tensor in _tensors(optimizer) if tensor.grad is not None]
+            elif gradients := [tensor.grad for tensor in _tensors(optimizer) if tensor.grad is not None]:
                 private.foreach_mul_(gradients, factor.float())
             optimizer.step()
 

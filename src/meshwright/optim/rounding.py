@@ -28,16 +28,19 @@ class StochasticAdamW(SkippableOptimizer):
     def __init__(self, groups: Any, shards: Mapping[Tensor, Shard], seed: int, **defaults: Any) -> None:
         super().__init__(groups, defaults)
         self._shards, self._seed = shards, seed
+        self._updated: list[Tensor] = []
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self._updated = []
         for group in self.param_groups:
-            for weight in group["params"]:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
                 self._update(weight, group)
+                self._updated.append(weight)
 
     def forget_step(self) -> None:
-        for state in self.state.values():
-            state["step"] -= 1
+        for weight in self._updated:
+            self.state[weight]["step"] -= 1
 
     def _update(self, weight: Tensor, group: dict[str, Any]) -> None:
         state, shard = self.state[weight], self._shards[weight]

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from meshwright.errors import InputError
 from meshwright.parallel.fsdp import units
 from meshwright.parallel.splits import LocalPart, holds_experts, splits_of
-from meshwright.runtime.private import foreach_add_, foreach_copy_, local_tensor
+from meshwright.runtime.private import foreach_add_, foreach_copy_, local_tensor, note_used_weights
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Copies, Shard
 
@@ -46,6 +46,8 @@ class Weights:
         self.transient: set[str] = set()
         """Buffers that are not part of the model's state."""
         self.trainable_by_stage: list[list[Shard]] = []
+        self._used: set[Tensor] = set()
+        """The parameters that have got a gradient on this rank in this step."""
         seen: set[str] = set()
         for stage, tensors in zip(stages, found, strict=True):
             before = len(self._weights)
@@ -54,6 +56,8 @@ class Weights:
                 seen.add(names[0])
                 self._add(names, module, tensor, first_copy, masters)
             _add_by_unit(stage, [w for w in self._weights[before:] if w.shard.trainable])
+            for unit in units(stage):
+                note_used_weights(unit, self._used)
             self.trainable_by_stage.append([w.shard for w in self._weights[before:] if w.shard.trainable])
             self.transient |= dict(stage.named_buffers()).keys() - stage.state_dict().keys()
         self.parameters = [weight.shard for weight in self._weights]
@@ -113,8 +117,10 @@ class Weights:
         for weight in trained:
             local = weight.shard.local
             _move_gradient(weight.parameter, local)
-            if local.grad is None:  # Unused in this step. FSDP gives zeros, so one process must too.
+            if local.grad is None:  # Another rank may have used it, so it takes part in the sums.
                 local.grad = torch.zeros_like(local)
+            elif not isinstance(weight.parameter, DTensor):
+                self._used.add(weight.parameter)
         if (tp := self._runtime.mesh.tp.group) is not None:
             _sum_in_buckets([gradient_of(w.shard) for w in trained if w.sum_over_tp], tp)
         for copies, group in self._ties:
@@ -126,7 +132,19 @@ class Weights:
             for other in copies[1:]:
                 gradient_of(other).copy_(total)
 
+    def drop_unused_gradients(self, names: Sequence[str]) -> None:
+        """Leave each weight that no rank used without a gradient, so that the optimizer passes over it.
+
+        It is a collective call, with the `names` of all trained weights. It does not wait for the device.
+        """
+        mine = {weight.shard.name for weight in self._weights if weight.parameter in self._used}
+        used = dict(zip(names, self._runtime.each_on_any_rank([name in mine for name in names]), strict=True))
+        for shard in self.trainable:
+            if not used[shard.name]:
+                shard.local.grad = None
+
     def clear_gradients(self) -> None:
+        self._used.clear()
         for shard in self.trainable:
             shard.local.grad = None
 

@@ -117,6 +117,22 @@ def reduce_unused_weights(unit: Any) -> None:
             _reduce_zeros(group)
 
 
+def note_used_weights(unit: Any, used: set[torch.Tensor]) -> None:
+    """Have this FSDP unit add to `used` each weight that gets a gradient on this rank, and not just zeros."""
+
+    def patch(group: Any, original: Callable[..., None]) -> None:
+        def post_backward(*args: Any) -> None:
+            for weight in group.fsdp_params:
+                if getattr(getattr(weight, "_unsharded_param", None), "grad", None) is not None:
+                    used.add(weight.sharded_param)
+            original(*args)
+
+        group.post_backward = post_backward
+
+    for group in _fsdp_groups(unit):
+        patch(group, group.post_backward)
+
+
 def _fsdp_groups(unit: Any) -> list[Any]:
     state = unit._get_fsdp_state()
     if hasattr(state, "_fsdp_param_groups"):

@@ -3,7 +3,7 @@
 import os
 import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -77,11 +77,15 @@ class Runtime:
 
     def on_any_rank(self, flag: bool) -> bool:
         """Whether any rank passes True. The hosts agree on it without waiting for their devices."""
+        return self.each_on_any_rank([flag])[0]
+
+    def each_on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        """`on_any_rank` for several flags in one exchange."""
         if self.host_group is None:
-            return any(self.all_gather_objects(flag))
-        flags = np.array([bool(flag)], np.uint8)
-        dist.all_reduce(torch.from_numpy(flags), dist.ReduceOp.MAX, self.host_group)
-        return bool(flags[0])
+            return list(map(any, zip(*self.all_gather_objects(flags), strict=True)))
+        values = np.array(flags, bool).view(np.uint8)
+        dist.all_reduce(torch.from_numpy(values), dist.ReduceOp.MAX, self.host_group)
+        return values.view(bool).tolist()
 
     def all_reduce(
         self, value: Value, op: Literal["mean", "sum", "max", "min"] = "mean", group: Over = None

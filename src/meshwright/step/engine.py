@@ -136,6 +136,8 @@ class Engine:
 
     def update(self, totals: DeviceTotals) -> None:
         """Queue the clipped update. The device leaves it out if the gradients are not finite."""
+        if not self.model.provider.uses_every_weight:
+            self.model.weights.drop_unused_gradients(sorted(self.model.trained))
         if self.optimizers.skip_on_device or totals.on_host.is_applied:
             self.optimizers.step(totals.gradient_factor(self.config.train.max_grad_norm), totals.applies)
             self.model.weights.publish()

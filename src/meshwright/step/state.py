@@ -10,7 +10,7 @@ from meshwright.checkpoint.schema import MODEL, TaskState, TrainerState
 from meshwright.checkpoint.store import Checkpoint
 from meshwright.checkpoint.tree import pack, unpack
 from meshwright.job.build import Model
-from meshwright.job.fill import fill_rest, keyed, read_weights
+from meshwright.job.fill import fill_rest, keyed, read_weights, require_same_scale
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
@@ -63,6 +63,8 @@ def restore(engine: Engine, start: Start | None) -> None:
     if start is not None:
         with engine.runtime.raise_on_all_ranks():
             have = read_weights(engine.model, start.checkpoint, start.resumed)
+            if not start.resumed:
+                require_same_scale(engine.config, start.checkpoint)
             if start.optimizer:
                 _read_optimizer(engine, start.checkpoint)
             if start.resumed and start.checkpoint.trainer:

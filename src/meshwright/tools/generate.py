@@ -14,7 +14,7 @@ from meshwright.config import Config
 from meshwright.errors import InputError
 from meshwright.job.build import build_model, without_masters
 from meshwright.job.fill import fill_model, read_weights
-from meshwright.job.resolve import reopen
+from meshwright.job.stored import reopen
 from meshwright.runtime.session import start_runtime
 
 
@@ -29,11 +29,16 @@ class Sampling:
 
 
 def generate(
-    path: str | Path, prompt: str, sampling: Sampling, chat: bool = False, device: str = "auto"
+    path: str | Path,
+    prompt: str,
+    sampling: Sampling,
+    chat: bool = False,
+    device: str = "auto",
+    source: str | None = None,
 ) -> str:
     """What the model of a run or a checkpoint writes after `prompt`."""
     checkpoint = find_checkpoint(path)
-    resolved = reopen(path, checkpoint, train={"compile": False, "recompute": "none", "float8": None})
+    resolved = reopen(path, checkpoint, source, train={"compile": False, "recompute": "none", "float8": None})
     if (tokenizer := resolved.tokenizer) is None:
         raise InputError(f"{path} was trained without a tokenizer, so it cannot read a prompt.")
     config = without_masters(resolved.config)

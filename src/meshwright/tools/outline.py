@@ -27,7 +27,7 @@ def model_keys(config: Config) -> dict[str, Any]:
     """The keys of the job's `config.json`. Of a source, only that file is read, and only if need be."""
     given, source = config.model.config, config.model.source
     if source is not None and (expanded(source).is_dir() or not _SHAPE.issubset(given)):
-        return merge_config(open_source(source, config.model.revision).config, given)
+        return merge_config(open_source(source, config.model.revision, config.model.files).config, given)
     if not given:
         raise InputError("The job has no model: give model.source, or an architecture in [model.config].")
     keys = merge_config({"model_type": "llama"}, given)
@@ -46,7 +46,7 @@ def without_source(config: Config) -> Config:
         keys = {key: value for key, value in keys.items() if key in wanted}
     elif config.model.source is not None:
         return config
-    return config.replace(model={"source": None, "revision": None, "config": keys})
+    return config.replace(model={"source": None, "revision": None, "files": None, "config": keys})
 
 
 def builtin_architecture(config: Config) -> Architecture:

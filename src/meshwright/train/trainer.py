@@ -20,8 +20,10 @@ from meshwright.errors import InputError
 from meshwright.export.run import check_export, export_run
 from meshwright.guards.guard import Guard
 from meshwright.job.code import Code
+from meshwright.job.fill import require_same_scale
 from meshwright.job.identity import identity
 from meshwright.job.resolve import resolve
+from meshwright.job.stored import keep_files, require_same_model
 from meshwright.models.provider import ModelProvider
 from meshwright.observe.callbacks import Callback
 from meshwright.observe.console import logging_to
@@ -113,6 +115,9 @@ class Trainer:
             resumed = start.checkpoint if start and start.resumed else None
             saver = Saver(config, writer, total, recorded, resumed)
             restore(engine, start)
+            with runtime.raise_on_all_ranks():
+                if runtime.is_main_process:
+                    keep_files(self._resolved, replace=not resumed or config.checkpoint.allow_changes)
             if start is not None:
                 logger.info("%s from %s.", "Resuming" if resumed else "Branching", start.checkpoint.folder)
             self._engine = engine
@@ -157,7 +162,10 @@ class Trainer:
 
     def load(self, path: str | Path) -> None:
         """Take the weights of a checkpoint, or of a run's newest, for `evaluate` and `predict`."""
-        self._build(Start(find_checkpoint(path, self.runtime), resumed=True, optimizer=False))
+        checkpoint = find_checkpoint(path, self.runtime)
+        require_same_model(self._resolved, checkpoint)
+        require_same_scale(self.config, checkpoint)
+        self._build(Start(checkpoint, resumed=True, optimizer=False))
 
     def state_dict(self) -> dict[str, Tensor]:
         """The weights under the unsplit model's names, whole and on the host, on every rank."""

@@ -10,6 +10,8 @@ from meshwright.runtime.shards import Box, Shard
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.mappers import Tensors
 
+_ROWS = 4096
+
 
 @torch.no_grad()
 def fill(shards: Sequence[Shard], tensors: Tensors) -> set[str]:
@@ -41,7 +43,7 @@ def tie(origin: str, tensors: Tensors, aliases: Mapping[str, str]) -> dict[str, 
     """Keep each tied weight once. `aliases` maps its other names to its own; a file may use any or all."""
     result = dict(tensors)
     for alias, name in aliases.items():
-        if (copy := result.pop(alias, None)) and not _same_start(result.setdefault(name, copy), copy):
+        if (copy := result.pop(alias, None)) and not _are_equal(result.setdefault(name, copy), copy):
             raise InputError(
                 f"{origin} has different weights for {name} and {alias}, which its config ties; "
                 "set model.config.tie_word_embeddings=false."
@@ -49,6 +51,10 @@ def tie(origin: str, tensors: Tensors, aliases: Mapping[str, str]) -> dict[str, 
     return result
 
 
-def _same_start(first: LazyTensor, second: LazyTensor) -> bool:
-    corner = Box.whole(tuple(min(length, 256) for length in first.shape))
-    return first.shape == second.shape and torch.equal(first.read(corner), second.read(corner))
+def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+    """Compare a few rows at a time, since every rank does this and an embedding is large."""
+    if first.shape != second.shape or not first.shape:
+        return first.shape == second.shape and torch.equal(first.whole(), second.whole())
+    rows, rest = first.shape[0], first.shape[1:]
+    boxes = (Box((top, *[0] * len(rest)), (min(_ROWS, rows - top), *rest)) for top in range(0, rows, _ROWS))
+    return all(torch.equal(first.read(box), second.read(box)) for box in boxes)

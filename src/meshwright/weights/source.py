@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+SIDE_FILES = ("generation_config.json", *PROCESSOR_FILES)
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _SAMPLES, _SAMPLE_BYTES = 1024, 32 * 2**10
 _DOWNLOADS_AT_ONCE = 8
@@ -32,6 +34,8 @@ class Source:
     revision: str | None
     """The commit on the Hub. None for a folder."""
     config: dict[str, Any]
+    files: Path | None = None
+    """A folder that replaces the source's config and `SIDE_FILES`. The source itself may then be gone."""
 
     def file(self, *names: str) -> Path | None:
         """One of these files, if the model has any. The Hub is asked only if none is cached."""
@@ -67,6 +71,8 @@ class Source:
         return all(isinstance(self._look_in_cache(name), str) for name in names)
 
     def _weight_files(self) -> list[Path]:
+        if self.revision is None and not Path(self.name).is_dir():
+            raise InputError(f"model.source={self.name!r} is gone; if it has moved, name it with --source.")
         first = self.file(SINGLE, INDEX)
         if first is None:
             raise InputError(f"model.source={self.name!r} has no {SINGLE}{self._why_no_weights()}")
@@ -79,12 +85,20 @@ class Source:
             raise InputError(f"model.source={self.name!r} lacks {', '.join(missing)}, named in its index.")
         return list(filter(None, paths.values()))
 
-    def generation_config(self) -> dict[str, Any]:
+    def side_file(self, name: str) -> Path | None:
+        """One of the `SIDE_FILES`, if the model has it."""
+        if self.files is not None:
+            return self.files / name if (self.files / name).is_file() else None
+        if name in PROCESSOR_FILES and "text_config" not in self.config:
+            return None
         try:
-            path = self.file("generation_config.json")
+            return self.file(name)
         except InputError:
-            logger.warning("%s has no cached generation_config.json; its settings are left out.", self.name)
-            return {}
+            logger.warning("%s has no cached %s; its settings are left out.", self.name, name)
+            return None
+
+    def generation_config(self) -> dict[str, Any]:
+        path = self.side_file("generation_config.json")
         return read_json(path) if path else {}
 
     def tensors(self) -> dict[str, "LazyTensor"]:
@@ -123,9 +137,15 @@ class Source:
         )
 
 
-def open_source(source: str, revision: str | None = None) -> Source:
+def open_source(source: str, revision: str | None = None, files: str | None = None) -> Source:
     """Open a folder, or else a Hub id, which is pinned to a commit. Only `config.json` is fetched."""
     folder = expanded(source)
+    if files is not None and (revision is not None or folder.is_absolute() or folder.is_dir()):
+        kept = expanded(files)
+        name = source if revision else str(folder.resolve())
+        return Source(name, revision, read_json(kept / "config.json"), kept)
+    if files is not None:
+        return open_source(source, open_source(source).revision, files)
     if folder.is_dir():
         if revision is not None:
             raise InputError(f"model.revision={revision!r} is for Hub models, and {source} is a folder.")

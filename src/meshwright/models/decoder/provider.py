@@ -36,7 +36,7 @@ IDENTITY_FIELDS = (
 class DecoderProvider(LanguageModelProvider):
     implementation = "builtin"
     supports = ("tp", "pp", "cp", "ep")
-    supports_float8 = True
+    supports_float8 = uses_every_weight = True
 
     def __init__(self, config: dict[str, Any], source: Source | None, options: ModelOptions) -> None:
         super().__init__(config, source, options)
@@ -91,10 +91,12 @@ class DecoderProvider(LanguageModelProvider):
     def describe(self) -> str:
         return f"{self.arch.model_type} in the built-in decoder"
 
+    def architecture(self) -> dict[str, Any]:
+        fields = {f"model {name}": getattr(self.arch, name) for name in IDENTITY_FIELDS}
+        return fields | {"model rope": self.arch.rope.model_dump(exclude_defaults=True)}
+
     def identity(self) -> dict[str, Any]:
-        identity = {f"model {name}": getattr(self.arch, name) for name in IDENTITY_FIELDS}
-        identity["model rope"] = self.arch.rope.model_dump(exclude_defaults=True)
-        identity["model.source"] = self.source and self.source.identity
+        identity = super().identity()
         if self.arch.experts:
             identity["model.balancing"] = self.options.balancing
             identity["model.balancing_bias_rate"] = self.options.balancing_bias_rate

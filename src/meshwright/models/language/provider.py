@@ -24,6 +24,7 @@ from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import fill
+from meshwright.weights.mappers import Tensors
 from meshwright.weights.source import Source
 
 
@@ -57,6 +58,9 @@ class LanguageModelProvider(ModelProvider):
     omitted_ties: Mapping[str, str] = {}
     """The weights of Transformers' class that this model leaves out, and the weight that each is tied to."""
 
+    left_out: Collection[str] = ()
+    """The source's modules that are not built, such as a vision tower. Old checkpoints may hold them."""
+
     def __init__(self, config: dict[str, Any], source: Source | None, options: ModelOptions) -> None:
         """`config` holds the keys of `config.json`, with the job's changes."""
         self.config, self.source, self.options = config, source, options
@@ -69,6 +73,22 @@ class LanguageModelProvider(ModelProvider):
     def pretrained_tensors(self) -> dict[str, LazyTensor]:
         """The source's tensors under the model's names, or none without a source."""
         return {}
+
+    def exported_tensors(self, trained: Tensors) -> Tensors:
+        """The model's tensors as its files hold them, with whatever of the source was left out."""
+        mapper = self.mapper()
+        return mapper.inverse()(trained) if mapper else trained
+
+    def name_in_source(self, name: str) -> str:
+        """The name that one of the model's tensors or modules has in the source's own class."""
+        return name
+
+    def architecture(self) -> dict[str, Any]:
+        """The part of the identity that the model's config decides."""
+        return {}
+
+    def identity(self) -> dict[str, Any]:
+        return self.architecture() | {"model.source": self.source and self.source.identity}
 
     def with_options(self, **changes: Any) -> Self:
         changed = copy.copy(self)

@@ -5,6 +5,8 @@ from typing import Any
 from meshwright.errors import InputError
 
 _ROPE = ("rope_scaling", "rope_parameters")  # The old spelling, which wins, and the new.
+_LENGTH, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
+_NEED_ORIGINAL = ("yarn", "llama3", "longrope")
 _EXPERTS = ("num_experts", "num_local_experts")
 
 
@@ -32,6 +34,30 @@ def merge_config(source: dict[str, Any], changes: dict[str, Any]) -> dict[str, A
     return merged
 
 
+def with_original_context(source: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """The `changes`, saying which context their RoPE scaling extends.
+
+    Transformers assumes `max_position_embeddings`, which is wrong once the job has raised that too.
+    """
+    merged, before = merge_config(source, changes), source.get(_LENGTH)
+    is_extended = before and merged.get(_LENGTH) != before and _scaling(merged) in _NEED_ORIGINAL
+    if not is_extended or _ORIGINAL in merged or _ORIGINAL in _rope(merged):
+        return changes
+    key = next((key for key in _ROPE if changes.get(key)), "rope_parameters")
+    return changes | {key: _rope(changes) | {_ORIGINAL: before}}
+
+
+def covering(config: dict[str, Any], length: int) -> dict[str, Any]:
+    """The same model, with a `max_position_embeddings` of at least the `length` that it was trained on."""
+    most, rope = config.get(_LENGTH), _rope(config)
+    if not most or most >= length:
+        return config
+    if _scaling(config) in _NEED_ORIGINAL:  # These two default to what the old length gives.
+        rope.setdefault(_ORIGINAL, most)
+        rope["factor"] = rope.get("factor") or most / rope[_ORIGINAL]
+    return config | {_LENGTH: length, "rope_parameters": rope}
+
+
 def in_both_spellings(config: dict[str, Any]) -> dict[str, Any]:
     """Repeat `rope_parameters` in the old spelling, or readers that predate it use their own defaults."""
     rope = dict(config.get("rope_parameters") or {})
@@ -39,6 +65,10 @@ def in_both_spellings(config: dict[str, Any]) -> dict[str, Any]:
         return config
     outside = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     return config | outside | {"rope_scaling": None if rope.get("rope_type") == "default" else rope}
+
+
+def _scaling(config: dict[str, Any]) -> str | None:
+    return _rope(config).get("rope_type") or _rope(config).get("type")
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:

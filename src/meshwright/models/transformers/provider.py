@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +18,11 @@ from meshwright.models.transformers.config import UNTRUSTED, known_keys, transfo
 from meshwright.models.transformers.experts import guard_unused_experts
 from meshwright.models.transformers.model import causal_class
 from meshwright.models.transformers.probe import Traits, probe
+from meshwright.models.transformers.towers import Towers, class_with_towers, remove_towers
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.weights.lazy import LazyTensor
-from meshwright.weights.mappers import Mapper
+from meshwright.weights.mappers import Mapper, Tensors
 from meshwright.weights.source import Source
 
 
@@ -42,8 +44,11 @@ class TransformersProvider(LanguageModelProvider):
             )
         if changes.get("output_router_logits") or "router_aux_loss_coef" in changes:
             raise InputError("model.config asks for a balancing loss, which only the built-in decoder adds.")
+        self._whole_class = class_with_towers(self._settings) if source else None
         self.skeleton = self._construct()
         """The plain Transformers model, on the meta device."""
+        self._towers = self._whole_class and Towers(self._construct(with_towers=True), self.skeleton)
+        self.left_out = self._towers.left_out() if self._towers else ()
         text = self._settings.get_text_config()
         self.vocab_size = text.vocab_size
         limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
@@ -76,7 +81,24 @@ class TransformersProvider(LanguageModelProvider):
         return model.train()
 
     def pretrained_tensors(self) -> dict[str, LazyTensor]:
-        return weights.pretrained_tensors(self.source, self.skeleton) if self.source else {}
+        if self.source is None:
+            return {}
+        if self._towers is None:
+            return weights.pretrained_tensors(self.source, self.skeleton)
+        return self._towers.text_tensors(self.source)
+
+    def load(self, shards: Sequence[Shard], runtime: Runtime) -> Collection[str]:
+        """Buffers that no file holds do not need the source, which may be gone."""
+        saved = self.skeleton.state_dict()
+        return super().load(shards, runtime) if any(shard.name in saved for shard in shards) else ()
+
+    def exported_tensors(self, trained: Tensors) -> Tensors:
+        if self._towers is None or self.source is None:
+            return super().exported_tensors(trained)
+        return self._towers.join(trained, self.source.tensors())
+
+    def name_in_source(self, name: str) -> str:
+        return self._towers.whole_name(name) if self._towers else name
 
     def initialize(self, shard: Shard, seed: int) -> None:
         shard.local.copy_(weights.initial_tensor(self.skeleton, shard.name, seed)[shard.box.slices])
@@ -87,20 +109,27 @@ class TransformersProvider(LanguageModelProvider):
     def describe(self) -> str:
         return f"Transformers' {type(self.skeleton).__name__}"
 
-    def identity(self) -> dict[str, Any]:
-        keys = {f"model.config.{key}": value for key, value in trusted(self.config).items()}
-        return keys | {"model.source": self.source and self.source.identity}
+    def architecture(self) -> dict[str, Any]:
+        return {f"model.config.{key}": value for key, value in trusted(self.config).items()}
 
-    def _construct(self, **options: str) -> Any:
-        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+    def _construct(self, with_towers: bool = False, **options: str) -> Any:
+        from transformers import (
+            MODEL_FOR_CAUSAL_LM_MAPPING,
+            AutoModelForCausalLM,
+            AutoModelForImageTextToText,
+        )
 
-        name = self._settings.model_type
-        if type(self._settings) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        name, is_causal = self._settings.model_type, type(self._settings) in MODEL_FOR_CAUSAL_LM_MAPPING
+        if not is_causal and self._whole_class is None:
             raise InputError(f"model_type={name!r} is not a causal language model in Transformers.")
+        factory = AutoModelForCausalLM if is_causal and not with_towers else AutoModelForImageTextToText
         try:
             with torch.device("meta"):
-                return AutoModelForCausalLM.from_config(
+                model = factory.from_config(
                     copy.deepcopy(self._settings), dtype=torch.float32, trust_remote_code=False, **options
                 )
         except Exception as error:  # Models check their settings with every kind of exception.
             raise InputError(f"Transformers cannot build this {name} model: {error!r}") from error
+        if type(model) is self._whole_class and not with_towers:
+            remove_towers(model)
+        return model

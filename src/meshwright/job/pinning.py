@@ -1,0 +1,62 @@
+"""Writing into a job what its defaults stand for, so that a run keeps to the model that it began with."""
+
+from pathlib import Path
+from typing import Any
+
+from meshwright.checkpoint.folders import list_checkpoints
+from meshwright.checkpoint.manifest import Damaged, read_manifest
+from meshwright.checkpoint.schema import TrainerState, trainer_state
+from meshwright.config import Config, load_config
+from meshwright.errors import InputError
+from meshwright.models.choose import model_keys
+from meshwright.models.spec.spellings import with_original_context
+from meshwright.weights.source import Source, open_source
+
+
+def pin_source(config: Config) -> tuple[Config, Source | None]:
+    """Keep to the commit that the run began with, wherever the Hub's branch has moved since."""
+    name, revision = config.model.source, config.model.revision
+    if name is None:
+        for key, value in config.model.model_dump(include={"revision", "files"}, exclude_none=True).items():
+            raise InputError(f"model.{key}={value!r} needs model.source.")
+        return config, None
+    earlier = Path(config.run.dir, "config.toml")
+    if revision is None and earlier.is_file() and (model := load_config(earlier).model).source == name:
+        revision = model.revision
+    source = open_source(name, revision, config.model.files)
+    return config.replace(model={"source": source.name, "revision": source.revision}), source
+
+
+def pin_model(config: Config, source: Source | None) -> Config:
+    """Pin the implementation of a run that has begun, and the context that a new RoPE scaling extends."""
+    recorded, state = _newest_record(Path(config.run.dir))
+    # `plan` and `verify` may try another model on a job whose folder holds a run.
+    same_family = recorded.get("model.config.model_type") == model_keys(config, source).get("model_type")
+    was_in_transformers = same_family and recorded_implementation(recorded, state) == "transformers"
+    if was_in_transformers and config.model.implementation == "auto":
+        config = config.replace(model={"implementation": "transformers"})
+    # The first release did not pin the context, and its runs go on as they began.
+    began_so = state is not None and state.setting("model", "config") == config.model.config
+    if source is None or began_so:
+        return config
+    return config.replace(model={"config": with_original_context(source.config, config.model.config)})
+
+
+def recorded_implementation(recorded: dict[str, Any], state: TrainerState | None) -> str | None:
+    """The `model.implementation` that trained a checkpoint, or None if the model was the user's own."""
+    if state is None or state.own_model:
+        return None
+    # In the first release, only the names of the provider's keys told the two apart.
+    return recorded.get(
+        "model.implementation", "builtin" if "model model_type" in recorded else "transformers"
+    )
+
+
+def _newest_record(run_dir: Path) -> tuple[dict[str, Any], TrainerState | None]:
+    for _, folder in reversed(list_checkpoints(run_dir)):
+        try:
+            manifest = read_manifest(folder)
+        except Damaged:  # The resume reports it.
+            continue
+        return manifest.run.identity, trainer_state(manifest.state, folder)
+    return {}, None
