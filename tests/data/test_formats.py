@@ -151,6 +151,20 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, name):
         corpus_of(save(tmp_path / name, TOO_LONG[name]))
 
 
+@pytest.mark.parametrize(
+    ("name", "write"), [("a.parquet", pa.parquet.write_table), ("a.arrow", pa.feather.write_feather)]
+)
+def test_a_table_is_limited_by_the_row_and_not_by_the_batch(tmp_path, monkeypatch, name, write):
+    for module in (files, readers):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 100)
+    texts = [letter * 80 for letter in "abcdefghijk"]
+    write(pa.table({"text": texts}), tmp_path / name)
+    assert [bytes(ids[:-1]).decode() for ids, _ in rows_of(tmp_path / name)] == texts
+    write(pa.table({"text": [*texts, "z" * 200, "a"]}), tmp_path / name)
+    with pytest.raises(InputError, match="row 12: a row may have at most 100 characters"):
+        corpus_of(tmp_path / name)
+
+
 def test_columns_are_chosen_by_name_for_the_job_or_for_a_source(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "x", "Task": "2+2=", "result": 4}])
     ((ids, targets),) = rows_of(path, columns={"prompt": "task", "completion": "result"})

@@ -12,15 +12,22 @@ from meshwright.data.read.values import Padded, Written, column_key, parsed
 Convert = Callable[[Any], Any]
 
 
-def to_rows(batch: pyarrow.RecordBatch, names: list[str]) -> list[dict[str, Any]]:
-    """A batch's rows. Those of the file's `names` that were not read hold `...`, to be reported as unused."""
-    unread = dict.fromkeys(names, ...)
-    rows = [unread | row for row in batch.to_pylist()]
-    for column in batch.schema:
-        if convert := _converter(column.type, is_text=True):
-            for row in rows:
-                row[column.name] = convert(row[column.name])
-    return rows
+def row_converter(
+    schema: pyarrow.Schema, wanted: list[str]
+) -> Callable[[pyarrow.RecordBatch], list[dict[str, Any]]]:
+    """The function from a batch to its rows. Columns that are not read hold `...`, and count as unused."""
+    unread = dict.fromkeys(schema.names, ...)
+    converters = {name: _converter(schema.field(name).type, is_text=True) for name in wanted}
+
+    def to_rows(batch: pyarrow.RecordBatch) -> list[dict[str, Any]]:
+        rows = [unread | row for row in batch.to_pylist()]
+        for name, convert in converters.items():
+            if convert:
+                for row in rows:
+                    row[name] = convert(row[name])
+        return rows
+
+    return to_rows
 
 
 def _converter(kind: Any, is_text: bool = False) -> Convert | None:

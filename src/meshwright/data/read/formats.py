@@ -16,6 +16,9 @@ from meshwright.errors import InputError
 
 Rows = Iterator[tuple[int, Any]]
 
+# A Parquet file does not say how large a row is once it is decoded, so only a few are decoded at a time.
+ARROW_BATCH_ROWS = 8
+ARROW_PART_BYTES = 1 << 20
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # Joined files keep their marks; \x1a ends a DOS file.
 
 
@@ -97,28 +100,42 @@ def _json_values(file: io.BufferedReader) -> Rows:
 def _arrow_rows(file: io.BufferedReader, columns: Columns | None, parquet: bool) -> Rows:
     import pyarrow.parquet
 
-    from meshwright.data.read.arrow_values import to_rows
+    from meshwright.data.read.arrow_values import row_converter
 
     try:
         stream = decompress(file)
         if parquet:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            names = table.schema_arrow.names
+            schema = table.schema_arrow
         elif stream.peek(6).startswith(b"ARROW1"):
             table = pyarrow.ipc.open_file(stream)
-            names, batches = table.schema.names, map(table.get_batch, range(table.num_record_batches))
+            schema, batches = table.schema, map(table.get_batch, range(table.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(stream)
-            names = batches.schema.names
+            schema = batches.schema
+        names = schema.names
         used = columns_used(names, columns, every_kind=True)
         if not used:
             raise InputError(f"{file.name} has the columns {names[:20]}. {expected_columns(columns)}.")
         wanted = list(dict.fromkeys(used.values()))
         if parquet:
-            batches = table.iter_batches(256, columns=wanted, use_threads=False)
-        parts = (batch.select(wanted).slice(at, 256) for batch in batches for at in range(0, len(batch), 256))
-        yield from enumerate((row for part in parts for row in to_rows(part, names)), 1)
+            batches = table.iter_batches(ARROW_BATCH_ROWS, columns=wanted, use_threads=False)
+        to_rows, line = row_converter(schema, wanted), 1
+        for part in (part for batch in batches for part in _small_parts(batch.select(wanted))):
+            if part.nbytes > MAX_ROW_CHARACTERS:
+                raise row_too_long(f"{file.name}, row {line}")
+            yield from enumerate(to_rows(part), line)
+            line += len(part)
     except InputError:
         raise
     except Exception as error:  # The errors of pyarrow and the decompressors have no common base.
         raise InputError(f"{file.name} is not valid {'Parquet' if parquet else 'Arrow'}: {error}") from None
+
+
+def _small_parts(batch: Any) -> Iterator[Any]:
+    """The batch in slices that are small or hold one row, since rows take more memory as Python's objects."""
+    if len(batch) <= 1 or batch.nbytes <= min(ARROW_PART_BYTES, MAX_ROW_CHARACTERS):
+        yield batch
+    else:
+        yield from _small_parts(batch.slice(0, len(batch) // 2))
+        yield from _small_parts(batch.slice(len(batch) // 2))
