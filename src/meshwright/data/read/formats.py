@@ -17,7 +17,7 @@ from meshwright.errors import InputError
 Rows = Iterator[tuple[int, Any]]
 
 # A Parquet file does not say how large a row is once it is decoded, so only a few are decoded at a time.
-ARROW_BATCH_ROWS = 8
+ARROW_BATCH_ROWS = 32
 ARROW_PART_BYTES = 1 << 20
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")  # Joined files keep their marks; \x1a ends a DOS file.
 
@@ -122,7 +122,7 @@ def _arrow_rows(file: io.BufferedReader, columns: Columns | None, parquet: bool)
             batches = table.iter_batches(ARROW_BATCH_ROWS, columns=wanted, use_threads=False)
         to_rows, line = row_converter(schema, wanted), 1
         for part in (part for batch in batches for part in _small_parts(batch.select(wanted))):
-            if part.nbytes > MAX_ROW_CHARACTERS:
+            if len(part) == 1 and part.nbytes > MAX_ROW_CHARACTERS:
                 raise row_too_long(f"{file.name}, row {line}")
             yield from enumerate(to_rows(part), line)
             line += len(part)
