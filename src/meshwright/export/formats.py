@@ -53,7 +53,7 @@ def model_files(
 
 def config_dtype(config: dict[str, Any]) -> torch.dtype:
     """The dtype that a source's config gives for its weights."""
-    name = config.get("dtype") or config.get("torch_dtype")
+    name = str(config.get("dtype") or config.get("torch_dtype"))
     return getattr(torch, name) if name in get_args(ExportDtype) else torch.float32
 
 

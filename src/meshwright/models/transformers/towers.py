@@ -86,7 +86,7 @@ class Towers:
             names = [ties.get(name, name) for name in made]
             if new.keys().isdisjoint(names):
                 joined |= {key: source[key] for key in keys}
-            elif list(made.values()) == [source[keys[0]]]:  # It was only renamed.
-                joined[keys[0]] = new[names[0]]
+            elif list(made.values()) == [source[key] for key in keys]:  # It was only renamed.
+                joined |= dict.fromkeys(keys, new[names[0]])
                 to_convert.pop(names[0], None)
         return joined | mapper.inverse()(to_convert)
