@@ -17,7 +17,8 @@ from tests.support import DENSE, tiny_job, train
 # These keys reach the identity through what they resolve to: the model, the data's digest or the length.
 INDIRECT = {
     "model": "source revision files config implementation balancing balancing_bias_rate",
-    "data": "train eval_fraction columns tokenizer chat chat_template overlong",
+    "data": "train eval_fraction columns tokenizer chat chat_template chat_template_kwargs learn_turns "
+    "left_out overlong",
     "train": "steps epochs tokens",
     "checkpoint": "branch_from",
 }
