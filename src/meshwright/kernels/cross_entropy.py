@@ -18,15 +18,26 @@ the gradient of all ranks' loss by these logits."""
 def in_place_cross_entropy(
     logits: Tensor, targets: Tensor, over_ranks: OverRanks, wants_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
+    """On a CPU, torch's `log_softmax` drops the small terms of a large vocabulary. Its probabilities then sum
+    to 1 + 1e-5, which puts GPT-2's gradients 1e-3 off, and differently under tp. `sum` keeps those terms.
+    """
     dtype, logits = logits.dtype, logits.float()
     is_mine = ((targets >= 0) & (targets < logits.shape[1])).float()[:, None]
-    targets, corner = targets.clamp(0, logits.shape[1] - 1)[:, None], logits[:, 0].clone()
-    log_probs = torch.log_softmax(logits, dim=1, out=logits)
+    targets, highest = targets.clamp(0, logits.shape[1] - 1)[:, None], logits.amax(1, keepdim=True)
+    picked = logits.sub_(highest).gather(1, targets)
+    log_sums = logits.exp_().sum(1, keepdim=True).log()
     if over_ranks is not None:
-        mine = corner - log_probs[:, 0]
-        log_probs.add_((mine - over_ranks(mine))[:, None])
-    loss = -(log_probs.gather(1, targets) * is_mine).sum()
-    return loss, log_probs.exp_().scatter_add_(1, targets, -is_mine).to(dtype) if wants_gradient else None
+        log_sums = over_ranks((log_sums + highest)[:, 0])[:, None] - highest
+    loss = ((log_sums - picked) * is_mine).sum()
+    if not wants_gradient:
+        return loss, None
+    return loss, logits.mul_((-log_sums).exp()).scatter_add_(1, targets, -is_mine).to(dtype)
+
+
+def log_probs_of(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each target's log-probability, with autograd, and for the same reason without `log_softmax`."""
+    logits = logits.float()
+    return logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(1)
 
 
 def compiled_cross_entropy() -> CrossEntropy:
