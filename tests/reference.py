@@ -21,7 +21,7 @@ def attention_case(dtype=torch.float32, device="cpu"):
     return inputs, Spans(q.to(device), k.to(device), 9)
 
 
-def plain_attention(q, k, v, spans, window):
+def plain_attention(q, k, v, spans, window, cap=None, sinks=None):
     allowed = torch.zeros(len(q), len(k), dtype=torch.bool, device=q.device)
     for (top, bottom), (left, right) in zip(
         *(itertools.pairwise(b.tolist()) for b in spans[:2]), strict=True
@@ -31,7 +31,10 @@ def plain_attention(q, k, v, spans, window):
             allowed[row, max(left, end - (window or end)) : end] = True
     k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~allowed, -torch.inf).softmax(-1), v)
+    scores = (scores if cap is None else (scores / cap).tanh() * cap).masked_fill(~allowed, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
 
 
 def saved_model(folder, arch):

@@ -9,7 +9,8 @@ from meshwright.job.fill import fill_model
 from meshwright.job.resolve import resolve
 from meshwright.kernels.attention import flash_attention
 from meshwright.kernels.choose import choose_kernels
-from meshwright.parallel.loss import cross_entropy_sum
+from meshwright.kernels.sinks import FLASH_PASSES
+from meshwright.parallel.loss import OutputLayer, cross_entropy_sum
 from meshwright.runtime.mesh import Axis
 from meshwright.runtime.session import start_runtime
 from meshwright.step.engine import Engine
@@ -21,6 +22,22 @@ pytestmark = pytest.mark.skipif(not GPUS, reason="There is no GPU.")
 ALIGNED = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "num_hidden_layers": 4}
 ARCHS = {"dense": DENSE | ALIGNED, "sparse": SPARSE | ALIGNED | {"moe_intermediate_size": 32}}
 CUDA = {"device": "cuda"}
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_flash_attention_takes_sinks(window):
+    inputs, spans = attention_case(torch.bfloat16, "cuda")
+    sinks = torch.randn(4, device="cuda", requires_grad=True)
+    outputs = (
+        FLASH_PASSES(*inputs, spans, window, sinks).float(),
+        plain_attention(*(t.float() for t in inputs), spans, window, sinks=sinks),
+    )
+    upstream = torch.randn_like(outputs[0])
+    torch.testing.assert_close(
+        *((out, *torch.autograd.grad(out, [*inputs, sinks], upstream)) for out in outputs),
+        rtol=0.05,
+        atol=0.05,
+    )
 
 
 @pytest.mark.parametrize("window", [None, 3])
@@ -108,7 +125,7 @@ def test_the_chunked_loss_follows_plain_cross_entropy(compiled):
     kernels = replace(choose_kernels(device, torch.bfloat16, compiled), loss_chunk=128)
     exact = [(0.3 * torch.randn(rows, 64)).bfloat16().float().requires_grad_() for rows in (300, 1000)]
     rounded = [tensor.detach().to(device, torch.bfloat16).requires_grad_() for tensor in exact]
-    found = cross_entropy_sum(*rounded, targets.to(device), kernels, Axis())
+    found = cross_entropy_sum(rounded[0], OutputLayer(rounded[1]), targets.to(device), kernels, Axis())
     expected = torch.nn.functional.cross_entropy(exact[0] @ exact[1].T, targets, reduction="sum")
     assert found.item() == pytest.approx(expected.item(), rel=1e-3)
     for ours, theirs in zip(

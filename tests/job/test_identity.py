@@ -24,7 +24,7 @@ INDIRECT = {
 }
 # A resume may change these.
 FREE = {
-    "model": "save_frozen",
+    "model": "save_frozen check",
     "data": "eval cache_dir",
     "train": "micro_batch_size recompute compile eval_every stop_at",
     "distributed": "dp_shard dp_replicate tp pp cp ep edp_shard sequence_parallel loss_parallel pp_schedule "

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from meshwright.kernels import attention, grouped, products
+from meshwright.kernels import attention, blockwise, grouped, products, sinks
 from tests.reference import attention_case, plain_attention
 
 
@@ -15,6 +15,31 @@ def test_attention_keeps_to_its_spans(kernel, window, strip, monkeypatch):
     upstream = torch.randn_like(found)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(out, inputs, upstream) for out in (found, expected)))
+
+
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize(
+    ("passes", "cap", "has_sinks"),
+    [
+        (sinks.CPU_PASSES, None, True),
+        (sinks.blockwise_passes(), None, True),
+        (sinks.blockwise_passes(0.7), 0.7, False),
+        (sinks.blockwise_passes(0.7), 0.7, True),
+    ],
+)
+def test_attention_with_sinks_or_a_cap_is_right_and_saves_no_scores(
+    passes, cap, has_sinks, window, monkeypatch
+):
+    monkeypatch.setattr(blockwise, "_STRIP", 2)
+    inputs, spans = attention_case()
+    scores, saved = torch.randn(4, requires_grad=True) if has_sinks else None, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
+        found = passes(*inputs, spans, window, scores)
+    expected, upstream = plain_attention(*inputs, spans, window, cap, scores), torch.randn_like(found)
+    leaves = [*inputs, scores] if has_sinks else inputs
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(out, leaves, upstream) for out in (found, expected)))
+    assert {shape[1:] for shape in saved} <= {(4, 16), (2, 16), (4,), ()}
 
 
 def test_attention_is_right_when_the_last_dimension_is_strided():

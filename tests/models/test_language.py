@@ -40,7 +40,7 @@ def models(request, tmp_path_factory):
         fill_model(model, 0, runtime)
         stage = model.stages[0].eval()
         if implementation == "transformers":
-            assert stage.has_plain_head == (request.param in ("plain head", "biased head"))
+            assert stage.recipe.chunks_loss
         yield (
             stage,
             lambda **inputs: stage(**model.provider.prepare_inputs(inputs, runtime)),

@@ -44,7 +44,7 @@ def test_packed_documents_stay_apart_or_packing_is_turned_off(tmp_path, name, ca
         tiny.job(tmp_path, source, model=TRANSFORMERS, data={"pack": True, "seq_len": 32})
     ) as trainer:
         loss = trainer.evaluate()["eval/loss"]
-    assert trainer.config.data.pack == (name not in ("bloom", "mamba"))
+    assert trainer.config.data.pack == (name != "bloom")
     assert (trainer.config.data.overlong == "split") != trainer.config.data.pack
     assert ("packing is off" in caplog.text) != trainer.config.data.pack
     assert loss == pytest.approx(-tiny.log_probs(tiny.load_model(source)).mean().item(), rel=1e-5)
@@ -131,8 +131,8 @@ def test_a_models_own_code_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_padding_on_the_left_is_refused(tmp_path):
-    source = tiny.save_model(tmp_path / "source", "gpt2")
+def test_padding_on_the_left_is_refused_by_a_model_that_runs_on_rows(tmp_path):
+    source = tiny.save_model(tmp_path / "source", "bloom", **MODELS["bloom"])
     row = {"input_ids": torch.tensor([0, 5, 6]), "attention_mask": torch.tensor([0, 1, 1])}
     job = {
         "run": {"dir": str(tmp_path / "run")},

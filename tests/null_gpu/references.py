@@ -38,17 +38,30 @@ def _causal_bias(queries, keys, reach=-1):
     return torch.where((behind < 0) | ((behind > reach) & (reach >= 0)), -torch.inf, 0)
 
 
+def _flash_span(query, key, value, reach, scale, grad=None, out=None, log_sums=None):
+    """As in the real kernel, backward takes the output and the log-sum-exp that it is given on trust."""
+    group, scale = len(query) // len(key), scale or query.shape[-1] ** -0.5
+    q, k, v = query.float(), *(t.float().repeat_interleave(group, 0) for t in (key, value))
+    scores = q @ k.mT * scale + _causal_bias(q.shape[1], k.shape[1], reach)
+    if grad is None:
+        return [scores.softmax(-1) @ v, scores.logsumexp(-1)]
+    p, grad = (scores - log_sums[..., None]).exp(), grad.float()
+    by_scores = p * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
+    return [by_scores @ k, *(t.unflatten(0, (-1, group)).sum(1) for t in (by_scores.mT @ q, p.mT @ grad))]
+
+
 @_stands_for("_varlen_attn", "_varlen_attn_backward")
 def _variable_length(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, window_size, grad_out=None, **rest):
     assert cu_seq_q.diff().max() <= max_q and cu_seq_k.diff().max() <= max_k, "A span is too long."
     assert (cu_seq_q[-1], cu_seq_k[-1]) == (len(query), len(key)), "Some rows would stay unwritten."
     assert window_size[1] == 0, "Only causal attention is written out."
+    given = [] if grad_out is None else [grad_out, rest["out"], rest["lse"].T]
     spans = []
     for (a, b), (c, d) in zip(*map(itertools.pairwise, (cu_seq_q.tolist(), cu_seq_k.tolist())), strict=True):
-        q, k, v = (t.transpose(0, 1) for t in (query[a:b], key[c:d], value[c:d]))
-        grad = None if grad_out is None else grad_out[a:b].transpose(0, 1)
-        spans.append(_attention(q, k, v, _causal_bias(b - a, d - c, window_size[0]), rest["scale"], grad))
-    return [torch.cat(parts, 1).transpose(0, 1) for parts in zip(*spans, strict=True)]
+        parts = [t.transpose(0, 1) for t in (query[a:b], key[c:d], value[c:d], *(t[a:b] for t in given))]
+        spans.append(_flash_span(*parts[:3], window_size[0], rest["scale"], *parts[3:]))
+    joined = [torch.cat(parts, 1) for parts in zip(*spans, strict=True)]
+    return [t.transpose(0, 1) if t.ndim == 3 else t for t in joined]
 
 
 @_stands_for(

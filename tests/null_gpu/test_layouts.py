@@ -44,6 +44,16 @@ CASES = {
         {"dp_shard": 2, "dp_replicate": 2},
         {"model": {"implementation": "transformers"}},
     ),
+    "Transformers, tp, pp, ep, compiled": (
+        SPARSE | DEEP,
+        {"tp": 2, "pp": 2, "ep": 2},
+        {"model": {"implementation": "transformers"}, "train": {"compile": "auto", "recompute": "selective"}},
+    ),
+    "Transformers, tp, cp, compiled": (
+        DENSE | {"model_type": "gemma2", "sliding_window": 5},
+        {"tp": 2, "cp": 2},
+        {"train": {"compile": "auto", "recompute": "full"}},
+    ),
 }
 EXACT = ("hsdp", "tp", "tp, cp, ep, Muon", "zero_bubble", "zbv")
 """Also run in float32, where every gradient must be that of one process on the CPU."""

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from meshwright import RunError, Trainer
 from tests import support
+from tests.census import judge
+from tests.census.configs import tiny_keys
 from tests.null_gpu.support import DENSE, SPARSE, assert_follows, cpu_job, fit_each, on_gpu, on_ranks
 from tests.support import run_command, stored_tensors, train
 from tests.weights.tiny import load_model, save_model
@@ -54,6 +56,29 @@ def test_a_run_trains_resumes_evaluates_and_exports_as_on_the_cpu(tmp_path, case
         name = "model.layers.1.self_attn.q_proj.weight"
         stored = stored_tensors(gpu.run.dir)[f"model/{name}"]
         assert torch.equal(load_model(gpu.export.dir).get_parameter(name), stored.float())
+
+
+@pytest.mark.parametrize(
+    ("name", "recompute"),
+    [
+        ("gemma4_text", "full"),
+        ("gpt_oss", "selective"),
+        ("deepseek_v3", "none"),
+        ("qwen3_5_text", "selective"),
+    ],
+)
+def test_a_transformers_family_runs_compiled_and_exports(tmp_path, name, recompute):
+    """Larger random weights would blow up bfloat16's rounding, on the CPU as well."""
+    keys = tiny_keys(name) | {"vocab_size": 257, "vocab_size_per_layer_input": 257}
+    source = judge.save_source(tmp_path / "source", keys, noise=0.01)
+    if name == "gemma4_text":  # It does not scale its scores, so norms of 1 make its attention one-hot.
+        tensors = load_file(source / "model.safetensors")
+        softer = {key: tensor / 8 for key, tensor in tensors.items() if key.endswith("q_norm.weight")}
+        save_file(tensors | softer, source / "model.safetensors", {"format": "pt"})
+    config = cpu_job(tmp_path / "cpu", {}, model={"source": str(source)})
+    gpu, lines = run_on_both(config.replace(train={"compile": "auto", "recompute": recompute}), tmp_path)
+    exported = cpu_job(tmp_path / "exported", {}, model={"source": gpu.export.dir})
+    assert Trainer(exported).evaluate()["eval/loss"] == pytest.approx(lines[-1]["eval/loss"], rel=1e-2)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,16 @@ import torch
 import torch.nn.functional as F
 
 from meshwright.kernels.choose import Kernels
-from meshwright.kernels.cross_entropy import compiled_cross_entropy, in_place_cross_entropy
-from meshwright.parallel.loss import cross_entropy_sum
+from meshwright.kernels.cross_entropy import compiled_cross_entropy, in_place_cross_entropy, log_probs_of
+from meshwright.parallel.loss import OutputLayer, cross_entropy_sum
 from meshwright.runtime.mesh import Axis
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("tokens", [0, 1, 23])
-def test_the_chunked_loss_equals_the_plain_one_and_survives_a_second_backward(tokens, fused, monkeypatch):
+@pytest.mark.parametrize(("tokens", "cap"), [(0, None), (1, None), (23, None), (23, 2.0)])
+def test_the_chunked_loss_equals_the_plain_one_and_survives_a_second_backward(
+    tokens, cap, fused, monkeypatch
+):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     torch.manual_seed(0)
     hidden, weight = torch.randn(tokens, 8, requires_grad=True), torch.randn(11, 8, requires_grad=True)
@@ -22,10 +24,24 @@ def test_the_chunked_loss_equals_the_plain_one_and_survives_a_second_backward(to
 
     chunk_loss = compiled_cross_entropy() if fused else in_place_cross_entropy
     kernels = Kernels(matmul=matmul, cross_entropy=chunk_loss, loss_chunk=5)
-    found = 0.3 * cross_entropy_sum(hidden, weight, targets, kernels, Axis())
-    expected = 0.3 * F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
-    gradients = torch.autograd.grad(expected, (hidden, weight))
+    bias = torch.randn(11, requires_grad=True) if cap else None
+    logits = ((hidden @ weight.T + bias) / cap).tanh() * cap if cap else hidden @ weight.T
+    found = 0.3 * cross_entropy_sum(hidden, OutputLayer(weight, bias, cap), targets, kernels, Axis())
+    expected = 0.3 * F.cross_entropy(logits, targets, reduction="sum")
+    inputs = (hidden, weight, bias) if cap else (hidden, weight)
+    gradients = torch.autograd.grad(expected, inputs)
     torch.testing.assert_close(found, expected)
     for _ in range(2):
-        torch.testing.assert_close(torch.autograd.grad(found, (hidden, weight), retain_graph=True), gradients)
+        torch.testing.assert_close(torch.autograd.grad(found, inputs, retain_graph=True), gradients)
     assert all(rows <= 5 for rows, columns in sizes if columns == 11)
+
+
+def test_the_small_terms_of_a_large_vocabulary_are_kept():
+    """As in GPT-2: logits far below 0, one likely token, and 50,000 that each vanish beside it."""
+    torch.manual_seed(0)
+    logits = torch.randn(64, 50_000) * 0.1 - 97.5
+    logits[:, 0], targets = -80, torch.ones(64, dtype=torch.long)
+    _, gradient = in_place_cross_entropy(logits.clone(), targets, None, True)
+    (by_autograd,) = torch.autograd.grad(log_probs_of(logits.requires_grad_(), targets).sum(), logits)
+    for found in (gradient, by_autograd):
+        assert abs(found.double().sum(1).mean()) < 4e-6

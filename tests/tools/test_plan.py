@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 from meshwright.config import load_config
 from meshwright.config.hardware import PRESETS
@@ -188,7 +190,7 @@ def test_a_source_needs_only_its_config_and_no_torch(tmp_path):
         (["--hardware", "h100", "distributed.pp=5"], "does not divide the world size 24"),
         (["--hardware", "h100", "distributed.ep=2"], "needs a model with experts"),
         (["--hardware", "h100", "model.freeze=[embedd]"], "matches no weight"),
-        (["--hardware", "h100", "model.config.model_type=gpt2"], "--trace"),
+        (["--hardware", "h100", "code.model=own:model"], "--trace"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(arguments, cause, tmp_path, monkeypatch):
@@ -196,3 +198,18 @@ def test_bad_input_is_refused_with_its_cause(arguments, cause, tmp_path, monkeyp
     Path("own.toml").write_text("tflops = 100\n")
     status, output = run_command("plan", LLAMA, "--gpus", 24, *arguments)
     assert status == 2 and cause in output
+
+
+def test_a_transformers_model_is_ranked_from_its_shapes_in_the_dimensions_that_it_has(tmp_path):
+    keys = {"model_type": "bloom", "vocab_size": 50_000, "hidden_size": 2048, "n_layer": 4, "n_head": 16}
+    job = {"model": {"config": keys}, "data": {"seq_len": 8192}, "train": {"global_batch_size": 4}}
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    status, output = run_command("plan", tmp_path / "job.yaml", "--gpus", 4, "--hardware", "h100", "--json")
+    assert status == 0, output
+    rows = json.loads(output)
+    assert {row["cp"] for row in rows} == {1} and {row["pp"] for row in rows} == {1, 2, 4}
+    assert all(("tp gathers" in "".join(row["notes"])) == (row["tp"] > 1) for row in rows)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**keys))
+    sharded = next(row for row in rows if row["dp_shard"] == 4)
+    assert sharded["memory"]["optimizer"] == pytest.approx(8 * model.num_parameters() / 4, rel=1e-3)

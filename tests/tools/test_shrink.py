@@ -74,6 +74,20 @@ def test_a_source_gives_only_its_architecture(tmp_path):
     assert resolve(small, 2).provider.arch.hidden_size == 64
 
 
-def test_another_model_is_refused(tmp_path):
-    with pytest.raises(InputError, match="needs the built-in decoder"):
-        shrink(tiny_job(arch={"model_type": "gpt2"}), 2, 3, tmp_path)
+def test_a_transformers_model_keeps_its_depth_its_windows_and_what_divides_it(tmp_path):
+    small = shrink(load_config(EXAMPLES / "gpt-oss-20b.toml", ["distributed.tp=16"]), 16, 3, tmp_path)
+    keys = resolve(small, 16).provider.config
+    assert keys["num_hidden_layers"] == 24 and keys["sliding_window"] < small.data.seq_len
+    assert keys["num_attention_heads"] % 16 == 0 != keys["num_key_value_heads"] % 16
+    assert keys["num_local_experts"] == 8 and keys["hidden_size"] <= 256
+
+
+def test_a_source_with_a_tower_is_shrunk_to_one_that_leaves_it_out(tmp_path):
+    config = load_config(EXAMPLES / "gemma3-27b.toml", ["model.config.text_config.num_hidden_layers=2"])
+    language = resolve(shrink(config, 2, 3, tmp_path), 2).language
+    assert language.left_out and language.vocab_size < 512
+
+
+def test_a_model_of_your_own_is_refused(tmp_path):
+    with pytest.raises(InputError, match="model of your own"):
+        shrink(tiny_job(code={"model": "own:model"}), 2, 3, tmp_path)

@@ -1,4 +1,4 @@
-"""The command that plans a job."""
+"""The commands that say how a job or a model can be run."""
 
 import json
 import shlex
@@ -63,7 +63,7 @@ def _rank(
         work = read_workload(config, hardware)
     except Unsupported as reason:
         raise InputError(
-            f"Layouts are ranked only for the built-in decoder, and {reason}. Check one layout with --trace."
+            f"Layouts cannot be ranked, since {reason}. Check one layout with --trace."
         ) from None
     held = overridden(given)
     rows = search.rank_choices(work, gpus, held)
@@ -75,6 +75,10 @@ def _rank(
         best = show.record_of(work, rows[0], held)["overrides"]
         others = [text for text in given if not overridden([text]) & overridden(best)]
         print(f"\nFor the first, train with:\n  {shlex.join(others + best)}")
+        for note in dict.fromkeys(
+            n for row in rows[: top or 10] for n in work.model.notes(row.choice.layout)
+        ):
+            print(f"\n{note}")
     if not rows:
         print(show.explain_misfit(work, gpus, held), file=sys.stderr if as_json else sys.stdout)
     return bool(rows)
@@ -97,3 +101,15 @@ def _trace(config: "Config", gpus: int, hardware: "Hardware", as_json: bool) -> 
     print(show.describe_trace(traced, row.get("estimated_memory_bytes")))
     print(f"It {'fits' if fits else 'does not fit'} on {show.describe(hardware, gpus)}.")
     return fits
+
+
+def inspect(
+    model: Annotated[str, typer.Argument(help="A Hub id, a folder, or a model type such as gemma3_text.")],
+    seq_len: Annotated[
+        int, typer.Option(min=1, max=1 << 24, help="Some models change with the length.")
+    ] = 4096,
+) -> None:
+    """Show the dimensions and degrees that a model can take, and whether it packs. No weights are read."""
+    from meshwright.tools.inspect import inspect_model
+
+    print(inspect_model(model, seq_len))

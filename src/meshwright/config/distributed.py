@@ -44,7 +44,7 @@ class DistributedConfig(Section):
     edp_shard: Int = AUTO
     """Ranks that shard each expert. -1 takes dp_shard × cp × tp / ep; a smaller value replicates."""
     sequence_parallel: bool = True
-    """Under `tp`, split the tokens between the blocks' matrix products."""
+    """Under `tp`, split the tokens between the matrix products of the built-in decoder."""
     loss_parallel: bool = True
     """Under `tp`, compute the loss on each rank's share of the vocabulary. Off: gather the logits."""
     pp_schedule: PipelineSchedule = "1f1b"

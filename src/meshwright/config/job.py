@@ -47,6 +47,8 @@ class ModelConfig(Section):
     """How experts are kept evenly loaded. The loss's weight is `router_aux_loss_coef` in `config`."""
     balancing_bias_rate: NonNegative = 1e-3
     """How far a balancing bias moves each step."""
+    check: bool = True
+    """Before the first step, check a narrow copy of a Transformers model in the job's layout."""
 
     @field_validator("config")
     @classmethod
@@ -79,7 +81,7 @@ class TrainConfig(Section):
     compile: bool | Literal["auto"] = "auto"
     """Compile each block and the loss. `auto`: on accelerators only. On CPU it needs a C++ compiler."""
     float8: Literal["tensorwise", "rowwise"] | None = None
-    """Run the built-in decoder's projections in float8, with one scale a tensor or a row. Needs torchao."""
+    """Run the blocks' projections in float8, with one scale a tensor or a row. Needs torchao."""
     eval_every: Count = 100
     """Steps between evaluations. One also follows the last step; 0 leaves only that one."""
     stop_at: Positive | None = None

@@ -58,7 +58,7 @@ def check_export(job: Resolved) -> None:
     if config.export.merge:
         merge_adapters({name: LazyTensor.of(meta) for name, meta in model.state_dict().items()}, model)
     if config.lora and not config.export.merge:
-        adapter_format(config, language, model)
+        _adapter_format(job, model)
         if branch := config.checkpoint.branch_from:
             _check_base_is_source(_stored(find_checkpoint(branch, checksums=False)), job, model)
     elif language:
@@ -118,7 +118,7 @@ def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: 
     save_tokenizer = job.tokenizer.save if job.tokenizer else lambda folder: None
 
     if config.lora and not merge:
-        settings, names = adapter_format(config, language, model)
+        settings, names = _adapter_format(job, model)
         _check_base_is_source(tensors, job, model)
         if not tensors.keys() >= set(names.values()):
             tensors = _frozen_tensors(job, shapes, tensors, _base(job)) | tensors
@@ -158,6 +158,12 @@ def _checked_model(job: Resolved, merge: bool) -> nn.Module:
     if config.lora and not merge and job.language and job.language.source is None:
         raise needs_merge("a base model that was drawn from the seed")
     return whole_model(config, job.provider, alone_on_cpu())
+
+
+def _adapter_format(job: Resolved, model: nn.Module) -> tuple[dict[str, Any], dict[str, str]]:
+    if job.language and job.language.balancing.bias_rate and not _balancing_biases(job, model):
+        raise needs_merge("the experts' balancing bias")
+    return adapter_format(job.config, job.language, model)
 
 
 def _check_base_is_source(stored: Tensors, job: Resolved, model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Writing into a job what its defaults stand for, so that a run keeps to the model that it began with."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from meshwright.errors import InputError
 from meshwright.models.choose import model_keys
 from meshwright.models.spec.spellings import with_original_context
 from meshwright.weights.source import Source, open_source
+
+logger = logging.getLogger(__name__)
 
 
 def pin_source(config: Config) -> tuple[Config, Source | None]:
@@ -35,11 +38,40 @@ def pin_model(config: Config, source: Source | None) -> Config:
     was_in_transformers = same_family and recorded_implementation(recorded, state) == "transformers"
     if was_in_transformers and config.model.implementation == "auto":
         config = config.replace(model={"implementation": "transformers"})
+    if was_in_transformers:
+        config = _as_it_began(config, recorded)
     # The first release did not pin the context, and its runs go on as they began.
     began_so = state is not None and state.setting("model", "config") == config.model.config
     if source is None or began_so:
         return config
     return config.replace(model={"config": with_original_context(source.config, config.model.config)})
+
+
+def _as_it_began(config: Config, recorded: dict[str, Any]) -> Config:
+    """The first release balanced no experts of a Transformers model, and packed fewer of these models.
+
+    A job that names either setting, and allows changes, gets what it names.
+    """
+    may_change = config.checkpoint.allow_changes
+    is_named = "balancing" in config.model.model_fields_set
+    if (
+        config.model.balancing == "aux_loss"
+        and "model.balancing" not in recorded
+        and not (may_change and is_named)
+    ):
+        if any("expert" in key for key in recorded):
+            logger.warning("The run began without balancing its experts, and goes on without it.")
+        config = config.replace(model={"balancing": "none"})
+    is_wanted = may_change and "pack" in config.data.model_fields_set
+    if config.data.pack and recorded.get("data.pack") is False and not is_wanted:
+        logger.warning("The run began without packing, and goes on without it.")
+        config = without_packing(config)
+    return config
+
+
+def without_packing(config: Config) -> Config:
+    overlong = "split" if config.data.overlong == "truncate" else config.data.overlong  # No text is lost.
+    return config.replace(data={"pack": False, "overlong": overlong})
 
 
 def recorded_implementation(recorded: dict[str, Any], state: TrainerState | None) -> str | None:

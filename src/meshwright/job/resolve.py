@@ -17,7 +17,7 @@ from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.data.tokenizers.load import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.job.code import Code, load_code
-from meshwright.job.pinning import pin_model, pin_source
+from meshwright.job.pinning import pin_model, pin_source, without_packing
 from meshwright.models.choose import language_provider, own_provider
 from meshwright.models.language.provider import LanguageModelProvider, as_language_model
 from meshwright.models.provider import ModelProvider
@@ -65,13 +65,14 @@ def resolve(
     provider.check(layout)
     language = as_language_model(provider)
     if config.train.float8 and not (language and language.supports_float8):
-        raise InputError(f"train.float8 needs the built-in decoder, not {provider.describe()}.")
+        raise InputError(
+            f"train.float8 needs a model that runs on the flat stream, not {provider.describe()}."
+        )
     if config.data.pack and code.data is None and language and not language.keeps_documents_apart:
         logger.warning(
             "%s lets packed documents attend to each other, so packing is off.", provider.describe()
         )
-        overlong = "split" if config.data.overlong == "truncate" else config.data.overlong  # No text is lost.
-        config = config.replace(data={"pack": False, "overlong": overlong})
+        config = without_packing(config)
 
     if code.data is None:
         config, tokenizer, corpus = open_data(config, source, progress)
@@ -79,7 +80,7 @@ def resolve(
     else:
         tokenizer, datasets, needed = open_tokenizer(config, source), from_user(code.data), 0
     if code.model is None:
-        if source is None and "vocab_size" not in config.model.config:
+        if source is None and not config.model.config.keys() & {"vocab_size", "text_config"}:
             if not (size := max(tokenizer.vocab_size if tokenizer else 0, needed)):
                 raise InputError("model.config.vocab_size is required with your own data and no tokenizer.")
             config = config.replace(model={"config": {**config.model.config, "vocab_size": size}})

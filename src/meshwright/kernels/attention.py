@@ -14,7 +14,7 @@ from torch import Tensor
 
 from meshwright.runtime import private
 
-OPERATORS = ("attention", "_varlen_attn")
+OPERATORS = ("attention", "blockwise_attention", "_varlen_attn")
 """The names under which the dispatcher sees these kernels."""
 _STRIP = 96  # The fewest queries that are worth a call of their own.
 
@@ -32,9 +32,9 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int |
     """The kernel for CUDA, in half precision."""
     from torch.nn.attention.varlen import varlen_attn
 
-    if q.shape[-1] % 8 or q.shape[-1] > 256:  # Head sizes that the kernel lacks.
+    if not flash_takes(q):
         return portable_attention(q, k, v, spans, window)
-    reach = (-1 if window is None else window - 1, 0)
+    reach = flash_reach(window)
     if q.shape[1] != k.shape[1] and "enable_gqa" not in varlen_attn.__kwdefaults__:  # type: ignore[operator]
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
     grouped: dict[str, Any] = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
@@ -43,21 +43,35 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int |
     return out
 
 
+def flash_takes(q: Tensor) -> bool:
+    """Whether flash attention has a kernel for heads of this size."""
+    return q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
+
+
+def flash_reach(window: int | None) -> tuple[int, int]:
+    """How many keys before and after itself a query sees. -1 stands for all."""
+    return -1 if window is None else window - 1, 0
+
+
 @torch.compiler.disable
-def portable_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | None) -> Tensor:
+def portable_attention(
+    q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | None, dropout: float = 0
+) -> Tensor:
     """The kernel for any device and dtype. It reads the spans on the host."""
     outputs = []
     for rows, keys, count in _runs(spans.q, spans.k):
         query, key, value = _batch(q[rows], count), _batch(k[keys], count), _batch(v[keys], count)
         mask = _mask(query, key, window)
-        out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
+        out = F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal=mask is None, enable_gqa=True
+        )
         outputs.append(_flat(out))
     return torch.cat(outputs)
 
 
 def cpu_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | None) -> Tensor:
     """The kernel for the CPU. `torch.compile` sees one operator, however many documents there are."""
-    return _cpu_forward(q, k, v, spans.q, spans.k, window)[0]
+    return cpu_forward(q, k, v, spans.q, spans.k, window)[0]
 
 
 def _runs(q_bounds: Tensor, k_bounds: Tensor) -> Iterator[tuple[slice, slice, int]]:
@@ -111,7 +125,7 @@ def _dense_rows(*tensors: Tensor) -> list[Tensor]:
 
 
 @torch.library.custom_op("meshwright::attention", mutates_args=())
-def _cpu_forward(
+def cpu_forward(
     q: Tensor, k: Tensor, v: Tensor, q_bounds: Tensor, k_bounds: Tensor, window: int | None
 ) -> tuple[Tensor, Tensor]:
     q, k, v = _dense_rows(q, k, v)
@@ -131,7 +145,7 @@ def _cpu_forward(
 
 
 @torch.library.custom_op("meshwright::attention_backward", mutates_args=())
-def _cpu_backward(
+def cpu_backward(
     grad: Tensor, saved: list[Tensor], q_bounds: Tensor, k_bounds: Tensor, window: int | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad, q, k, v, out, logsumexp = _dense_rows(grad, *saved)
@@ -158,11 +172,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     *saved, q_bounds, k_bounds = ctx.saved_tensors
-    return *_cpu_backward(grad, saved, q_bounds, k_bounds, ctx.window), None, None, None
+    return *cpu_backward(grad, saved, q_bounds, k_bounds, ctx.window), None, None, None
 
 
-_cpu_forward.register_autograd(_backward, setup_context=_save)
-_cpu_forward.register_fake(
-    lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32))
-)
-_cpu_backward.register_fake(lambda grad, saved, *_: tuple(t.new_empty(t.shape) for t in saved[:3]))
+cpu_forward.register_autograd(_backward, setup_context=_save)
+cpu_forward.register_fake(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)))
+cpu_backward.register_fake(lambda grad, saved, *_: tuple(t.new_empty(t.shape) for t in saved[:3]))

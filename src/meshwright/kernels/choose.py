@@ -15,6 +15,7 @@ from meshwright.kernels import elementwise, products
 from meshwright.kernels.attention import Spans, cpu_attention, flash_attention, portable_attention
 from meshwright.kernels.cross_entropy import CrossEntropy, compiled_cross_entropy, in_place_cross_entropy
 from meshwright.kernels.grouped import GROUPED_MM, Grouped, looped
+from meshwright.kernels.sinks import CPU_PASSES, FLASH_PASSES, Passes, blockwise_passes
 from meshwright.runtime.device import is_accelerator
 
 
@@ -27,6 +28,7 @@ class Kernels:
     add_product: Callable[[Tensor | None, Tensor, Tensor], Tensor] = products.add_product
     linear: Callable[[Tensor, Tensor], Tensor] = F.linear
     attention: Callable[[Tensor, Tensor, Tensor, Spans, int | None], Tensor] = portable_attention
+    attention_with_sinks: Passes = blockwise_passes()  # noqa: RUF009
     grouped: Grouped = looped()  # noqa: RUF009
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] = elementwise.rms_norm
     swiglu: Callable[[Tensor, Tensor], Tensor] = elementwise.swiglu
@@ -51,7 +53,7 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, compiled: bool = Fa
 
 def _for_device(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cpu":
-        kernels = Kernels(attention=cpu_attention, loss_chunk=512)
+        kernels = Kernels(attention=cpu_attention, attention_with_sinks=CPU_PASSES, loss_chunk=512)
         if not _mkl_is_slow():
             return kernels
         return replace(
@@ -70,6 +72,7 @@ def _for_device(device: torch.device, dtype: torch.dtype) -> Kernels:
         float32_product=products.half_to_float32_product,
         add_product=products.add_half_product,
         attention=flash_attention,
+        attention_with_sinks=FLASH_PASSES,
         grouped=grouped,
     )
 

@@ -6,7 +6,10 @@ from typing import Any, Literal
 import torch
 
 from meshwright.runtime.device import is_accelerator
-from meshwright.runtime.private import mark_rows_dynamic
+from meshwright.runtime.private import allow_graphs, mark_rows_dynamic
+
+_GRAPHS = 32
+"""For each function. Gemma 4 has several kinds of block and of norm, each trained and evaluated."""
 
 
 def compiles(setting: bool | Literal["auto"], device: torch.device) -> bool:
@@ -25,6 +28,7 @@ def compile_function(function: Callable[..., Any], keeps_order: bool = False) ->
         # When a peer hangs, launches block once the device's queue is full. This launcher would then keep
         # Python's lock, and so silence the watchdog of a healthy rank.
         options["use_static_cuda_launcher"] = False
+    allow_graphs(_GRAPHS)
     compiled = torch.compile(function, options=options or None)
 
     def call(*args: Any, **kwargs: Any) -> Any:

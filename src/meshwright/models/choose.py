@@ -1,6 +1,7 @@
 """Which provider builds a job's model: the user's own, the built-in decoder, or Transformers."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -12,6 +13,7 @@ from meshwright.models.language.provider import LanguageModelProvider, ModelOpti
 from meshwright.models.plain import ModuleProvider
 from meshwright.models.provider import ModelProvider
 from meshwright.models.spec.architecture import Unsupported, check_keys, known_keys
+from meshwright.models.spec.outline import Outline
 from meshwright.models.spec.spellings import merge_config
 from meshwright.models.transformers.provider import TransformersProvider
 from meshwright.weights.source import Source
@@ -51,6 +53,12 @@ def language_provider(
     return TransformersProvider(keys, source, model_options(config), changes)
 
 
+def transformers_outline(keys: dict[str, Any], config: Config, text_only: bool) -> Outline:
+    """`keys` are the model's whole `config.json`."""
+    options = replace(model_options(config), float8=None)  # Planning for float8 needs no torchao.
+    return TransformersProvider(keys, None, options, config.model.config, text_only).outline(config.lora)
+
+
 def model_keys(config: Config, source: Source | None) -> dict[str, Any]:
     """The model's `config.json`, with the job's changes."""
     return merge_config(source.config if source else {"model_type": "llama"}, config.model.config)
@@ -59,5 +67,10 @@ def model_keys(config: Config, source: Source | None) -> dict[str, Any]:
 def model_options(config: Config) -> ModelOptions:
     model, train = config.model, config.train
     return ModelOptions(
-        config.data.seq_len, train.compile, train.float8, model.balancing, model.balancing_bias_rate
+        config.data.seq_len,
+        train.compile,
+        train.float8,
+        model.balancing,
+        model.balancing_bias_rate,
+        check=model.check,
     )

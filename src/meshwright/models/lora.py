@@ -134,16 +134,21 @@ def _weights(module: nn.Module) -> dict[str, nn.Parameter]:
     return dict(module.named_parameters(remove_duplicate=False))
 
 
-def _usable_layers(module: nn.Module) -> dict[str, nn.Module]:
-    """The layers that can take an adapter. A model can limit them with the patterns in `adaptable`."""
-    patterns = getattr(module, "adaptable", ["*"])
-    uncalled = [  # Mamba's mixers hand these weights to a kernel, as torch's attention does.
+def never_called(module: nn.Module) -> list[nn.Module | None]:
+    """The layers whose weights a kernel reads directly, in Mamba's mixers and in torch's attention."""
+    return [
         getattr(owner, name, None)
         for owner in module.modules()
         if isinstance(owner, nn.MultiheadAttention)
         or (type(owner).__name__.endswith("Mixer") and hasattr(owner, "A_log"))
         for name in ("out_proj", "dt_proj")
     ]
+
+
+def _usable_layers(module: nn.Module) -> dict[str, nn.Module]:
+    """The layers that can take an adapter. A model can limit them with the patterns in `adaptable`."""
+    patterns = getattr(module, "adaptable", ["*"])
+    uncalled = never_called(module)
     return {
         name: layer
         for name, layer in module.named_modules()

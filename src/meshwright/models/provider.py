@@ -57,6 +57,10 @@ class ModelProvider:
     uses_every_weight = False
     """Whether every step gives every weight a gradient. If so, the ranks need not ask each other."""
 
+    splits_backward = True
+    """Whether zero-bubble schedules may put off the weights' gradients. torch cannot do that where one
+    function of the weights feeds several layers."""
+
     def check(self, layout: DistributedConfig) -> None:
         """Raise an `InputError` if the model cannot be split so. Called before any rank starts."""
         for name in ("tp", "pp", "cp", "ep"):

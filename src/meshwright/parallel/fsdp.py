@@ -21,6 +21,8 @@ def shard_stage(stage: nn.Module, blocks: Sequence[nn.Module], runtime: Runtime)
     """Make FSDP units of the experts, the blocks, and the rest. Weights on a one-rank mesh stay plain."""
     layout, mesh = runtime.layout, runtime.mesh
     experts = [module for module in stage.modules() if holds_experts(module)]
+    inner = {part for module in experts for child in module.children() for part in child.modules()}
+    experts = [module for module in experts if module not in inner]
     if mesh.dense is None and not (experts and mesh.experts):
         return
     check_shardable(stage)

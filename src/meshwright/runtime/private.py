@@ -65,6 +65,24 @@ def onednn_weight_gradient(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return torch.ops.aten.mkldnn_linear_backward_weights(grad.to_mkldnn(), x.to_mkldnn(), like, False)[0]
 
 
+def flash_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *where: Any) -> tuple[Any, Any]:
+    """`varlen_attn` and its log-sum-exp. `where` is the three fields of the spans, and the window."""
+    from torch.nn.attention import varlen
+
+    q_bounds, k_bounds, longest, reach = where
+    return varlen._varlen_attn(q, k, v, q_bounds, k_bounds, longest, longest, True, None, list(reach))[:2]
+
+
+def flash_backward(grad: torch.Tensor, saved: list[torch.Tensor], *where: Any) -> Any:
+    from torch.nn.attention import varlen
+
+    q_bounds, k_bounds, longest, reach = where
+    no_dropout = torch.zeros(2, dtype=torch.uint64, device=grad.device)
+    return varlen._varlen_attn_backward(
+        grad, *saved, q_bounds, k_bounds, longest, longest, True, no_dropout, None, list(reach)
+    )
+
+
 # torch's functional collectives. Each returns at once, with a tensor that `wait_for` makes readable.
 _collectives = torch.ops._c10d_functional
 COLLECTIVE_OPERATORS = (
@@ -96,11 +114,16 @@ def wait_for(started: torch.Tensor) -> torch.Tensor:
     return _collectives.wait_tensor(started)
 
 
-def mark_rows_dynamic(tree: Any) -> None:
-    """Have `torch.compile` expect dim 0 of these tensors to vary, instead of compiling again when it does."""
+def mark_rows_dynamic(tree: Any, dim: int = 0) -> None:
+    """Have `torch.compile` expect a dim of these tensors to vary, instead of compiling again when it does."""
     for tensor in tensors_in(tree):
-        if tensor.ndim:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        if tensor.ndim > dim:
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def allow_graphs(count: int) -> None:
+    """Past its limit of graphs for one function, `torch.compile` runs that function uncompiled."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
 
 
 def reduce_unused_weights(unit: Any) -> None:

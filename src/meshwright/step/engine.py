@@ -10,6 +10,7 @@ import torch
 from torch.profiler import record_function
 
 from meshwright.config.batches import plan_batches
+from meshwright.data.batches.datasets import Datasets
 from meshwright.data.batches.loader import Batch, Loader, map_batch, training_indices
 from meshwright.data.batches.order import DataOrder, Position
 from meshwright.errors import InputError
@@ -73,11 +74,12 @@ class Engine:
             min(train.global_batch_size, self.resolved.total_samples - done * train.global_batch_size)
             for done in range(self.progress.step, last_step)
         )
-        return self.loader(datasets.sources).batches(training_indices(order, self.progress.position, sizes))
+        indices = training_indices(order, self.progress.position, sizes)
+        return self.loader(datasets, datasets.sources).batches(indices)
 
-    def loader(self, sources: Sequence[Any]) -> Loader:
+    def loader(self, datasets: Datasets, sources: Sequence[Any]) -> Loader:
         return Loader(
-            self.resolved.datasets,
+            datasets,
             sources,
             self.plan,
             self.runtime.mesh.dp.rank,

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from meshwright.data.batches.datasets import Datasets
 from meshwright.data.batches.loader import Batch, sequential_indices
 from meshwright.observe.metrics import MetricSet
 from meshwright.step.engine import Engine, merged
@@ -19,7 +20,7 @@ def evaluate(engine: Engine, interrupts: Callable[[], bool] = lambda: False) -> 
     runtime, values, of_sets = engine.runtime, dict[str, float](), []
     for name, dataset in engine.resolved.datasets.eval.items():
         metrics, sums = MetricSet(engine.task.metrics(), runtime.device), LossSums.zeros(runtime.device)
-        for batch in _in_order(engine, dataset):
+        for batch in _in_order(engine, engine.resolved.datasets, dataset):
             if interrupts():
                 return None
             sums += engine.run(batch, engine.progress.step, "evaluate", metrics).sums
@@ -30,16 +31,16 @@ def evaluate(engine: Engine, interrupts: Callable[[], bool] = lambda: False) -> 
     return {"eval/loss": LossSums(*torch.stack(of_sets).sum(0)).mean(), **values} if values else {}
 
 
-def predict(engine: Engine, dataset: Any) -> list[Any]:
-    """Each sample's output, in order, on every rank."""
+def predict(engine: Engine, datasets: Datasets) -> list[Any]:
+    """The output for each sample of the first held-out set, in order, on every rank."""
     outputs, metrics = [], MetricSet(engine.task.metrics(), engine.runtime.device)
-    for batch in _in_order(engine, dataset):
+    for batch in _in_order(engine, datasets, next(iter(datasets.eval.values()))):
         mine = engine.run(batch, engine.progress.step, "predict", metrics).predictions
         by_place = dict(entry for entries in engine.runtime.all_gather_objects(mine) for entry in entries)
         outputs += [by_place[place] for place in range(len(by_place))]
     return outputs
 
 
-def _in_order(engine: Engine, dataset: Any) -> Iterator[Batch]:
+def _in_order(engine: Engine, datasets: Datasets, dataset: Any) -> Iterator[Batch]:
     indices = sequential_indices(len(dataset), engine.config.train.global_batch_size)
-    return engine.loader([dataset]).batches(indices)
+    return engine.loader(datasets, [dataset]).batches(indices)

@@ -20,7 +20,8 @@ class Executor:
     ) -> None:
         self.model, self._last_stage = model, runtime.layout.stage_count - 1
         # A backward in two parts would recompute, or run a compiled graph, once for each part.
-        self.pipeline = make_pipeline(model.stages, runtime, recompute == "none" and not model.compiled)
+        splits = recompute == "none" and not model.compiled and model.provider.splits_backward
+        self.pipeline = make_pipeline(model.stages, runtime, splits)
 
     def forward(self, run: Run, count: int) -> None:
         """Forward alone, in `eval` mode and without gradients."""

@@ -53,6 +53,8 @@ def log_opening(engine: Engine) -> None:
     }
     for name, text in lines.items():
         logger.info("%-7s %s", name, text)
+    for note in engine.resolved.language.notes(runtime.layout) if engine.resolved.language else ():
+        logger.warning("%s", note)
     _warn_of_idle_settings(config, engine.resolved.total_steps)
     if corpus is not None:
         _log_data("train", corpus.train)

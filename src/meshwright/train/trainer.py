@@ -4,6 +4,7 @@ import atexit
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,6 +37,7 @@ from meshwright.step.engine import Engine
 from meshwright.step.evaluate import evaluate, predict
 from meshwright.step.state import Start, restore, saves_frozen, whole_weights
 from meshwright.tasks.task import Task
+from meshwright.train.check import check_layout
 from meshwright.train.lock import holding_run
 from meshwright.train.loop import Loop, Result
 from meshwright.train.reporting import Reporter, log_opening
@@ -108,6 +110,7 @@ class Trainer:
             with runtime.raise_on_all_ranks():
                 check_export(self._resolved)
                 chosen = self._choose_trackers()
+            check_layout(self._resolved, runtime)
             engine = Engine(self._resolved, runtime)
             log_opening(engine)
             wanted = identity(self._resolved, runtime.dtype, engine.reference_origin)
@@ -152,13 +155,13 @@ class Trainer:
 
     def predict(self, dataset: Any = None) -> list[Any]:
         """Give every rank `Task.predict` of each sample, in order. The default is the first eval set."""
-        sets = self._resolved.datasets.eval
+        datasets = self._resolved.datasets
         if dataset is not None:
             check_same_data(given := from_user(Data(eval=dataset)), self.runtime)
-            sets = given.eval
-        if not sets:
+            datasets = replace(datasets, eval=given.eval, corpus=None)
+        if not datasets.eval:
             raise InputError("There is nothing to predict on: give a dataset, or held-out data.")
-        return predict(self._ready(), next(iter(sets.values())))
+        return predict(self._ready(), datasets)
 
     def load(self, path: str | Path) -> None:
         """Take the weights of a checkpoint, or of a run's newest, for `evaluate` and `predict`."""

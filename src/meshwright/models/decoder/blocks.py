@@ -24,6 +24,9 @@ from meshwright.parallel.tensor import add_bias
 
 
 class Block(nn.Module):
+    edits_in_place = False
+    """Selective recomputation need not copy the results that it keeps."""
+
     def __init__(self, arch: Architecture, layer: int, context: LayerContext) -> None:
         super().__init__()
         self.context = context

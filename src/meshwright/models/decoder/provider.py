@@ -48,6 +48,7 @@ class DecoderProvider(LanguageModelProvider):
         self.balancing = Balancing(
             arch.sparse_layers,
             arch.experts,
+            arch.top_k,
             aux_loss_coef=max(arch.aux_loss_coef, 0) if options.balancing == "aux_loss" else 0,
             bias_rate=options.balancing_bias_rate if options.balancing == "bias" else None,
         )

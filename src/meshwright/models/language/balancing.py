@@ -29,6 +29,7 @@ class Balancing:
     layers: Sequence[int] = ()
     """The layers that have experts."""
     experts: int = 0
+    top_k: int = 0
     aux_loss_coef: float = 0
     bias_rate: float | None = None
     """How far a step moves each router's `balancing_bias`. None if the routers have no bias."""

@@ -6,13 +6,15 @@ returns a dict that holds the `output` that was asked for. docs/models.md descri
 """
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from meshwright.config import DistributedConfig
 from meshwright.errors import InputError
 from meshwright.kernels.choose import Kernels, choose_kernels
 from meshwright.kernels.compiling import compiles
@@ -40,6 +42,16 @@ class ModelOptions:
     dropout: bool = True
     kernels: Kernels | None = None
     """In place of those that the device would get."""
+    check: bool = True
+
+
+class StandIn(NamedTuple):
+    """A narrow copy of a model, on which a layout is checked. Both functions take a seed."""
+
+    provider: "LanguageModelProvider"
+    rows: Callable[[int], dict[str, np.ndarray]]
+    gradients: Callable[[int], dict[str, Tensor]]
+    """Those of the rows' mean loss, from an independent implementation."""
 
 
 class LanguageModelProvider(ModelProvider):
@@ -69,6 +81,14 @@ class LanguageModelProvider(ModelProvider):
     def keeps_documents_apart(self) -> bool:
         """Whether a document that is packed with others gives what it gives alone."""
         return True
+
+    def stand_in(self, layout: DistributedConfig) -> StandIn | None:
+        """None if the model needs no check, or cannot have one."""
+        return None
+
+    def notes(self, layout: DistributedConfig) -> list[str]:
+        """Warnings about the model in this layout."""
+        return []
 
     def pretrained_tensors(self) -> dict[str, LazyTensor]:
         """The source's tensors under the model's names, or none without a source."""

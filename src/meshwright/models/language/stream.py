@@ -4,6 +4,7 @@ The indices are worked out on the host, so that the device never has to report a
 data that happens in the prefetch thread.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,9 +13,9 @@ import torch
 from torch import Tensor
 
 from meshwright.errors import InputError
-from meshwright.parallel.context import share_size, share_tokens
+from meshwright.parallel.context import TokenShare, share_size, share_tokens
 from meshwright.parallel.loss import IGNORED
-from meshwright.runtime.mesh import Mesh
+from meshwright.runtime.mesh import Axis, Mesh
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.transfer import pinned, upload
 
@@ -55,7 +56,14 @@ def on_host(*inputs: IdArray | None) -> Inputs:
 class Stream:
     """The indices of one micro-batch. A document starts at each position 0 and at a row's first token."""
 
-    def __init__(self, inputs: Inputs, vocab_size: int, mesh: Mesh, device: torch.device) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        vocab_size: int,
+        mesh: Mesh,
+        device: torch.device,
+        divide: Callable[[np.ndarray, Axis, int], TokenShare] = share_tokens,
+    ) -> None:
         """It does not touch the device, so that the prefetch thread can call it."""
         ids, position_ids, mask, targets = inputs
         self._inputs = [np.copy(array) for array in inputs]  # A task may change the batch in place.
@@ -64,10 +72,14 @@ class Stream:
         is_real = np.ones(self.shape, dtype=bool) if mask is None else mask != 0
         counted = is_real.cumsum(1) - 1
         positions = counted if position_ids is None else np.broadcast_to(position_ids, self.shape)
-        real = np.flatnonzero(is_real)
+        self.real = real = np.flatnonzero(is_real)
         starts = np.flatnonzero(((positions == 0) | (counted == 0))[is_real])
         multiple = 16 * mesh.tp.size  # Sequence parallel needs equal shares, and float8 multiples of 16.
-        share = share_tokens(np.diff(starts, append=len(real)), mesh.cp, multiple)
+        self.lengths = np.diff(starts, append=len(real))
+        """Each document's length."""
+        self.share = share = divide(self.lengths, mesh.cp, multiple)
+        self.counts_along_rows = np.array_equal(positions[is_real], counted[is_real])
+        """Whether each row is one document, whose positions count from 0."""
         self.size = share.size
         self.capacity = share_size(rows * length, mesh.cp.size, multiple)
         """The largest `size` that rows of this shape can have."""
@@ -106,6 +118,9 @@ class Stream:
     def indices(self) -> Indices:
         """The indices, on the device."""
         return map_tensors(lambda tensor: upload(tensor, self._device), Indices(**self._pinned))
+
+    def upload(self, values: np.ndarray) -> Tensor:
+        return upload(torch.from_numpy(values), self._device)
 
     def from_rows(self, values: Tensor) -> Tensor:
         """Values [rows, seq_len, ...] as those of the real tokens, in the order of a stream without cp."""

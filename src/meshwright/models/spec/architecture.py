@@ -111,8 +111,9 @@ _DESCRIPTIVE = {
 
 
 @dataclass(frozen=True)
-class Architecture:
-    model_type: str
+class Sizes:
+    """What decides a decoder's memory and time."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -120,21 +121,26 @@ class Architecture:
     heads: int
     kv_heads: int
     head_dim: int
-    norm_eps: float
-    init_std: float
     tied: bool
-    pad_id: int | None
-    rope: Rope
     windows: tuple[int | None, ...]
     """For each layer, how many tokens a query sees; None for all."""
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
     qk_norm: bool
     sparse_layers: tuple[int, ...]
     experts: int
     top_k: int
     expert_size: int
+
+
+@dataclass(frozen=True)
+class Architecture(Sizes):
+    model_type: str
+    norm_eps: float
+    init_std: float
+    pad_id: int | None
+    rope: Rope
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
     norm_top_k: bool
     aux_loss_coef: float
 

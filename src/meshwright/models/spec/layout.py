@@ -9,6 +9,14 @@ from meshwright.models.spec.architecture import Architecture
 from meshwright.models.spec.parameters import head_flops, layer_flops
 
 
+class Unfit(InputError):
+    """A model cannot take one dimension of a layout."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause or message
+
+
 def check_layout(arch: Architecture, layout: DistributedConfig) -> None:
     """A layout is refused only when the model's sizes do not divide over it, never for being slow."""
     if arch.heads % layout.tp:
@@ -19,7 +27,10 @@ def check_layout(arch: Architecture, layout: DistributedConfig) -> None:
     if layout.tp > (narrowest := min(arch.vocab_size, arch.intermediate_size)):
         raise InputError(f"distributed.tp={layout.tp} is more than a matrix's {narrowest} rows; use fewer.")
     if layout.ep > 1 and not arch.experts:
-        raise InputError(f"distributed.ep={layout.ep} needs a model with experts, and this has none; use 1.")
+        raise Unfit(
+            f"distributed.ep={layout.ep} needs a model with experts, and this has none; use 1.",
+            "it has no experts",
+        )
     if arch.experts % layout.ep:
         raise InputError(
             f"distributed.ep={layout.ep} does not divide the model's {arch.experts} experts; "

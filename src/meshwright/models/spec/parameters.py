@@ -5,12 +5,13 @@ from typing import Literal, NamedTuple
 
 from meshwright.config.lora import LoraConfig
 from meshwright.config.patterns import matches
-from meshwright.models.spec.architecture import Architecture
+from meshwright.models.spec.architecture import Architecture, Sizes
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-Cut = Literal["rows", "columns", "kv", "ep"] | None
+Cut = Literal["rows", "columns", "kv", "gathered", "ep"] | None
 """How a layout splits a parameter. tp cuts `rows` or `columns`, and the rows of `kv` if it divides the key
-heads. `ep` marks a stack of experts, which only ep cuts."""
+heads. The rows of `gathered` are cut too, but its output is joined again.
+`ep` marks a stack of experts, which only ep cuts."""
 
 
 class Parameter(NamedTuple):
@@ -62,7 +63,7 @@ def layer_parameters(arch: Architecture, layer: int, lora: LoraConfig | None = N
     return [parameter._replace(name=prefix + parameter.name) for parameter in found]
 
 
-def local_shape(arch: Architecture, shape: tuple[int, ...], cut: Cut, tp: int, ep: int) -> tuple[int, ...]:
+def local_shape(arch: Sizes, shape: tuple[int, ...], cut: Cut, tp: int, ep: int) -> tuple[int, ...]:
     """The largest part of a parameter that a rank holds, before FSDP shards it."""
     if cut is None or (cut == "kv" and arch.kv_heads % tp):
         return shape

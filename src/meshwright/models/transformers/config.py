@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError, nearest
+from meshwright.models.spec.architecture import FAMILIES
 
 # With these a config names code to fetch and run, or another file to read.
 UNTRUSTED = {"auto_map", "attn_implementation", "experts_implementation", "configuration_files"}
@@ -44,6 +45,8 @@ def trusted(config: dict[str, Any]) -> dict[str, Any]:
 def known_keys(settings: Any) -> set[str]:
     kind = type(settings)
     keys = {"model_type", "torch_dtype", *inspect.signature(kind).parameters, *kind.attribute_map}
+    if settings.model_type in FAMILIES:  # Qwen's models read it, though their configs do not declare it.
+        keys.add("head_dim")
     if "rope_parameters" in keys:
         keys |= {"rope_theta", "rope_scaling", "partial_rotary_factor"}
     return {"tie_word_embeddings", "transformers_version", *keys, *kind.attribute_map.values()} - {"kwargs"}

@@ -1,5 +1,6 @@
 """A Transformers model that is called like the built-in decoder."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,67 +10,130 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.errors import InputError
+from meshwright.models.language.balancing import Balancer
 from meshwright.models.language.head import Head, choose_output
 from meshwright.models.language.padding import require_padding_last
 from meshwright.models.language.stream import IdArray, Stream
+from meshwright.models.provider import Stage
+from meshwright.models.transformers import private, stages
+from meshwright.models.transformers.call import Call, Calls, Reached
+from meshwright.models.transformers.recipe import Recipe
+from meshwright.models.transformers.routing import Routers
+from meshwright.runtime.mesh import Mesh
 
 
 class CausalModel(nn.Module):
-    """It is mixed into the model's own class, so that every weight keeps its name."""
+    """One stage. It is mixed into the model's own class, so that every weight keeps its name."""
 
     arguments: set[str]
     """The arguments that the model's own `forward` names."""
+    recipe: Recipe
+    stage: Stage
+    own_layers: range
+    mesh: Mesh
+    calls: Calls
+    routers: Routers
     language_head: Head
-    has_plain_head: bool
-    """Whether the model returns its output layer's result as it is, with no scale or cap."""
     uses_dropout: bool
-    max_positions: int | None
-    device: torch.device
+    max_positions: int | None = None
     get_output_embeddings: Callable[[], Any]
+
+    @property
+    def balancer(self) -> Balancer:
+        return self.routers.balancer
 
     def forward(
         self,
-        *,
+        *carried: Tensor,
         stream: Stream,
         input_ids: IdArray,
         position_ids: IdArray | None = None,
         attention_mask: IdArray | None = None,
         targets: IdArray | None = None,
         output: str | None = None,
-    ) -> dict[str, Tensor]:
+    ) -> Any:
+        """`carried` comes from the stage before."""
         output = choose_output(output, targets is not None)
-        # Given a mask or a cache, Transformers lets packed documents attend to each other.
-        require_padding_last(attention_mask)
-        inputs = {"input_ids": self._on_device(input_ids)}
-        if position_ids is not None and "position_ids" in self.arguments:
-            inputs["position_ids"] = self._on_device(position_ids)
-        run = functools.partial(super().forward, **inputs, use_cache=False, return_dict=True)
+        call = self.calls.current = Call(stream, self.mesh, self.recipe.way == "stream")
+        aux = stages.receive(carried, call, self.recipe, self.own_layers) if carried else None
+        inputs = (
+            self._flat(stream)
+            if call.is_flat
+            else self._rows(stream, input_ids, position_ids, attention_mask)
+        )
         layer = self.get_output_embeddings()
-        is_one_product = self.has_plain_head and type(layer) is nn.Linear and layer.bias is None
-        if not is_one_product and output != "hidden":
-            return {output: self.language_head.of_logits(run().logits, stream, output)}
-        hidden = None if layer is None else input_of(layer, run)
-        if hidden is None or hidden.shape[:-1] != stream.shape:
+        is_chunked = self.recipe.chunks_loss and type(layer) is nn.Linear  # An adapter changes its type.
+        stops = self.stage.is_last and layer is not None and (is_chunked or output == "hidden")
+        try:
+            with layer.register_forward_pre_hook(_stop) if stops else contextlib.nullcontext():
+                x, stopped = super().forward(**inputs, use_cache=False, return_dict=True).logits, False
+        except Reached as reached:
+            x, stopped = reached.args[0], True
+        stages.require_whole_stage(call, stopped or self.stage.is_last)
+        aux = self.routers.observe(call, aux, self.training)
+        sent = None if self.stage.is_last else stages.send(x, call, aux)
+        call.shared_states, call.is_over = {}, True
+        if sent is not None:
+            return sent
+
+        if output == "hidden" and not (stopped and x.shape[:-1] == call.shape):
             raise InputError(f"output='hidden' needs one output layer, which {type(self).__name__} lacks.")
-        return {output: self.language_head(stream.from_rows(hidden), layer.weight, stream, output)}
+        x, head = x.squeeze(0) if call.is_flat else stream.from_rows(x), self.language_head
+        result = (
+            head(x, layer.weight, stream, output, layer.bias)
+            if stopped
+            else head.of_logits(x, stream, output)
+        )
+        return {output: result} if aux is None else {output: result, "aux_loss": self.balancer.aux_loss(aux)}
+
+    def _flat(self, stream: Stream) -> dict[str, Tensor]:
+        ids = stream.indices.ids[None]
+        # Without a mask, Transformers would guess at documents from the positions.
+        return {
+            "input_ids": ids,
+            "position_ids": stream.indices.positions[None],
+            "attention_mask": torch.ones_like(ids),
+        }
+
+    def _rows(
+        self, stream: Stream, ids: IdArray, positions: IdArray | None, mask: IdArray | None
+    ) -> dict[str, Tensor]:
+        """Given a mask, Transformers would let packed documents attend to each other."""
+        require_padding_last(mask)
+        inputs = {"input_ids": ids}
+        if positions is not None and self.recipe.way == "packed rows":
+            inputs["position_ids"] = positions
+        elif not stream.counts_along_rows:  # The model counts its own positions, perhaps not from 0.
+            raise InputError(
+                f"{type(self).__name__} takes one document a row, so position_ids must count from 0 in each."
+            )
+        device = stream.indices.ids.device
+        return {
+            name: torch.as_tensor(v).to(device, torch.long, non_blocking=True) for name, v in inputs.items()
+        }
 
     def next_logits(self, ids: Tensor, cache: list[Any]) -> Tensor:
         """Generation in one process: append `ids` to the text that `cache` holds, which starts as `[]`."""
+        self.calls.current = None
         text, past = (torch.cat([cache[0], ids]), cache[1]) if cache else (ids, None)
         if self.max_positions and len(text) > self.max_positions:
             raise InputError(f"The text outgrows the model's {self.max_positions} positions; ask for less.")
         key = next((name for name in ("cache", "past_key_values") if name in self.arguments), "")
         # A model that has no cache under either name reads the whole text again.
         inputs = {"input_ids": text[None]} if past is None else {"input_ids": ids[None], key: past}
-        outputs = super().forward(**inputs, use_cache=True, return_dict=True)
+        with contextlib.ExitStack() as stack:
+            if self.recipe.way == "stream":  # The stream's attention takes no cache.
+                private.choose_attention_function(self, "eager")
+                stack.callback(private.choose_attention_function, self, self.recipe.attention or "")
+            outputs = super().forward(**inputs, use_cache=True, return_dict=True)
         cache[:] = text, outputs.get(key)
         return outputs.logits[0, -1]
 
     def train(self, mode: bool = True) -> "CausalModel":
-        return super().train(mode and self.uses_dropout)
-
-    def _on_device(self, values: IdArray) -> Tensor:
-        return torch.as_tensor(values).to(self.device, torch.long, non_blocking=True)
+        """Without dropout only the stage itself is in training mode, so that it counts its experts' load."""
+        super().train(mode and self.uses_dropout)
+        self.training = mode
+        return self
 
 
 @functools.cache
@@ -78,19 +142,5 @@ def causal_class(base: type[nn.Module]) -> type[CausalModel]:
     return type(base.__name__, (CausalModel, base), {"arguments": arguments})
 
 
-class Reached(Exception):
-    """A hook raises it to end a forward pass early, with a tensor."""
-
-
-def input_of(layer: nn.Module, run: Callable[[], Any]) -> Tensor | None:
-    """Run a model until it calls the `layer`, and return what it passes. None if it never does."""
-
-    def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        raise Reached(inputs[0])
-
-    try:
-        with layer.register_forward_pre_hook(stop):
-            run()
-    except Reached as reached:
-        return reached.args[0]
-    return None
+def _stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    raise Reached(inputs[0])

@@ -1,84 +1,186 @@
-"""Any causal language model of Transformers, trained with FSDP or HSDP. Code from the Hub is never run."""
+"""Any causal language model of Transformers, in any layout. Code from the Hub is never run."""
 
-import copy
 import functools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from meshwright.config import DistributedConfig
+from meshwright.config.lora import LoraConfig
 from meshwright.errors import InputError
-from meshwright.models.language.provider import LanguageModelProvider, ModelOptions
+from meshwright.kernels.attention import flash_attention
+from meshwright.kernels.flash_versions import activate_newest_flash
+from meshwright.kernels.float8 import float8_linear, require_torchao
+from meshwright.models.language.balancing import Balancing
+from meshwright.models.language.provider import LanguageModelProvider, ModelOptions, StandIn
 from meshwright.models.provider import Stage
 from meshwright.models.spec.architecture import check_keys, refuse_quantized
+from meshwright.models.spec.layout import Unfit
+from meshwright.models.spec.outline import Outline
 from meshwright.models.transformers import weights
+from meshwright.models.transformers.assemble import assemble, split, use_products
 from meshwright.models.transformers.config import UNTRUSTED, known_keys, transformers_config, trusted
-from meshwright.models.transformers.experts import guard_unused_experts
-from meshwright.models.transformers.model import causal_class
-from meshwright.models.transformers.probe import Traits, probe
-from meshwright.models.transformers.towers import Towers, class_with_towers, remove_towers
+from meshwright.models.transformers.construct import construct
+from meshwright.models.transformers.miniature import Miniature
+from meshwright.models.transformers.norms import use_lean_norms
+from meshwright.models.transformers.outline import outline_of
+from meshwright.models.transformers.recipe import Recipe
+from meshwright.models.transformers.routing import AUX_LOSS_COEF, aux_loss_coef
+from meshwright.models.transformers.stages import cut_stage
+from meshwright.models.transformers.study import Study
+from meshwright.models.transformers.towers import Towers, class_with_towers
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.mappers import Mapper, Tensors
 from meshwright.weights.source import Source
 
+DIMENSIONS = ("tp", "pp", "cp", "ep")
+
 
 class TransformersProvider(LanguageModelProvider):
     implementation = "transformers"
+    supports = (*DIMENSIONS, "pp_split")
+    splits_backward = False
 
     def __init__(
-        self, config: dict[str, Any], source: Source | None, options: ModelOptions, changes: dict[str, Any]
+        self,
+        config: dict[str, Any],
+        source: Source | None,
+        options: ModelOptions,
+        changes: dict[str, Any],
+        text_only: bool = False,
     ) -> None:
-        """`changes` are the keys of `config` that the job gave."""
+        """`changes` are the keys that the job gave. Towers are left out of a source, or if `text_only`."""
         super().__init__(config, source, options)
         refuse_quantized(config)
-        self._settings = transformers_config(config)
-        known = known_keys(self._settings) | set(source.config if source else ())
+        self._settings, self._changes = transformers_config(config), changes
+        known = known_keys(self._settings) | set(source.config if source else ()) | {AUX_LOSS_COEF}
         check_keys(changes, known - UNTRUSTED, self._settings.model_type)
-        if options.balancing == "bias":
-            raise InputError(
-                "model.balancing='bias' needs the built-in decoder; this model runs in Transformers."
-            )
-        if changes.get("output_router_logits") or "router_aux_loss_coef" in changes:
-            raise InputError("model.config asks for a balancing loss, which only the built-in decoder adds.")
-        self._whole_class = class_with_towers(self._settings) if source else None
-        self.skeleton = self._construct()
+        self._text_only = (text_only or source is not None) and class_with_towers(self._settings) is not None
+        self.skeleton = construct(self._settings, self._text_only)
         """The plain Transformers model, on the meta device."""
-        self._towers = self._whole_class and Towers(self._construct(with_towers=True), self.skeleton)
+        self._study = Study(self._settings, self.skeleton, options.seq_len, self._text_only)
+        self._towers = (
+            Towers(construct(self._settings, False, whole=True), self.skeleton) if self._text_only else None
+        )
         self.left_out = self._towers.left_out() if self._towers else ()
-        text = self._settings.get_text_config()
-        self.vocab_size = text.vocab_size
-        limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-        self.max_positions = limit if limit and limit > 0 else None
+        self.vocab_size, self.max_positions = (
+            self._settings.get_text_config().vocab_size,
+            self._study.max_positions,
+        )
 
-    @functools.cached_property
-    def _traits(self) -> Traits:
-        with torch.device("cpu"):
-            return probe(self._construct(experts_implementation="eager"))
+    @property
+    def _recipe(self) -> Recipe:
+        return self._study.recipe
 
     @property
     def keeps_documents_apart(self) -> bool:
-        return self._traits.keeps_documents_apart
+        return self._recipe.way != "rows"
+
+    @property
+    def supports_float8(self) -> bool:  # type: ignore[override]
+        return self._recipe.way == "stream"  # Its kernels want a multiple of 16 tokens.
+
+    @functools.cached_property
+    def _experts(self) -> int:
+        return self._study.experts
+
+    @property
+    def balancing(self) -> Balancing:  # type: ignore[override]
+        kind, coefficient = (
+            self.options.balancing,
+            aux_loss_coef(self._study.text_keys | self.config, self._changes),
+        )
+        return Balancing(
+            range(len(self._recipe.routers)),
+            self._experts,
+            self._study.top_k,
+            aux_loss_coef=max(coefficient, 0) if kind == "aux_loss" else 0,
+            bias_rate=self.options.balancing_bias_rate if kind == "bias" else None,
+        )
 
     def check(self, layout: DistributedConfig) -> None:
-        super().check(layout)
-        if not self._traits.is_causal:
+        name, recipe = type(self.skeleton).__name__, self._recipe
+        if not recipe.is_causal:
             raise InputError(
-                f"{type(self.skeleton).__name__} lets a token see later ones with this config, so it cannot "
+                f"{name} lets a token see later ones with this config, so it cannot "
                 "be trained as a causal language model. An encoder needs model.config.is_decoder=true."
+            )
+        if self.options.check and not recipe.ignores_padding:
+            raise InputError(
+                f"{name} gives a row other logits in a padded batch than alone, so its gradients would "
+                "depend on the micro-batches. To train it all the same, set model.check=false."
+            )
+        for dimension in DIMENSIONS:
+            if (degree := getattr(layout, dimension)) > 1 and (why := self._study.why_not(dimension, layout)):
+                raise Unfit(
+                    f"distributed.{dimension}={degree} is not supported by {self.describe()}: {why}. Give "
+                    "its ranks to dp_shard, or see what `meshwright inspect` offers.",
+                    why,
+                )
+        self._check_balancing()
+        if self.options.float8:
+            require_torchao()
+
+    def _check_balancing(self) -> None:
+        routers = self._recipe.routers
+        if self.options.balancing == "bias" and not (routers and all(router.bias for router in routers)):
+            lacking = "a balancing bias of its own" if routers else "experts"
+            raise InputError(f"model.balancing='bias' needs a model with {lacking}; leave it out.")
+        if not routers and (self._changes.get("output_router_logits") or AUX_LOSS_COEF in self._changes):
+            raise InputError(
+                f"model.config asks for a balancing loss, but {self.describe()} shows no router."
             )
 
     def build(self, stage: Stage, runtime: Runtime) -> nn.Module:
-        model = self._construct()
-        model.__class__ = causal_class(model.__class__)
-        model.language_head, model.has_plain_head = self.make_head(runtime), self._traits.has_plain_head
+        recipe, head = self._recipe, self.make_head(runtime)
+        model = construct(self._settings, self._text_only, recipe.attention)
+        if recipe.chunks_loss:
+            size = model.get_output_embeddings().out_features
+            head = replace(head, vocab_size=size, scale=recipe.logit_scale, cap=recipe.logit_cap)
+        if head.kernels.attention is flash_attention and recipe.way == "stream":
+            activate_newest_flash(runtime.device, self._study.head_size)
+        layers = self._study.stage_layers(runtime.layout)[stage.index] if stage.count > 1 else None
+        assemble(model, recipe, head, self.balancing, stage, layers)
         model.uses_dropout, model.max_positions = self.options.dropout, self.max_positions
-        if runtime.device.type == "cuda":
-            guard_unused_experts(model)
         return model.train()
+
+    def parallelize(self, module: Any, runtime: Runtime) -> None:
+        linear, float8 = module.language_head.kernels.linear, self.options.float8
+        if not self._recipe.why_unknown:
+            use_lean_norms(module)
+            use_products(module, linear, float8_linear(float8, runtime.device, linear) if float8 else None)
+        split(module, self._study.styles(runtime.mesh.tp.size))
+        if module.stage.count > 1:
+            _, needs_embedding = self._study.pipeline(self._study.stage_layers(runtime.layout))
+            cut_stage(module, needs_embedding, runtime.device, runtime.dtype)
+
+    def stand_in(self, layout: DistributedConfig) -> StandIn | None:
+        if self._recipe.why_unknown:
+            return None
+        miniature = self._study.miniature(layout.tp, layout.ep)
+        rows = functools.partial(miniature.rows, packed=self.keeps_documents_apart)
+        return StandIn(_MiniatureProvider(self, miniature), rows, miniature.gradients)
+
+    def outline(self, lora: LoraConfig | None) -> Outline:
+        return outline_of(self.describe(), self._study, lora, self.check)
+
+    def notes(self, layout: DistributedConfig) -> list[str]:
+        return self._study.notes(layout)
+
+    def flops_per_token(self, seq_len: int) -> float | None:
+        return sum(self._study.block_flops) + self._study.head_flops if self._study.blocks else None
+
+    def identity(self) -> dict[str, Any]:
+        identity = super().identity()
+        if self._recipe.routers and self.options.balancing != "none":  # The first release balanced nothing.
+            identity["model.balancing"] = self.options.balancing
+            identity["model.balancing_bias_rate"] = self.options.balancing_bias_rate
+            identity["model aux_loss_coef"] = self.balancing.aux_loss_coef
+        return identity
 
     def pretrained_tensors(self) -> dict[str, LazyTensor]:
         if self.source is None:
@@ -112,24 +214,31 @@ class TransformersProvider(LanguageModelProvider):
     def architecture(self) -> dict[str, Any]:
         return {f"model.config.{key}": value for key, value in trusted(self.config).items()}
 
-    def _construct(self, with_towers: bool = False, **options: str) -> Any:
-        from transformers import (
-            MODEL_FOR_CAUSAL_LM_MAPPING,
-            AutoModelForCausalLM,
-            AutoModelForImageTextToText,
-        )
 
-        name, is_causal = self._settings.model_type, type(self._settings) in MODEL_FOR_CAUSAL_LM_MAPPING
-        if not is_causal and self._whole_class is None:
-            raise InputError(f"model_type={name!r} is not a causal language model in Transformers.")
-        factory = AutoModelForCausalLM if is_causal and not with_towers else AutoModelForImageTextToText
-        try:
-            with torch.device("meta"):
-                model = factory.from_config(
-                    copy.deepcopy(self._settings), dtype=torch.float32, trust_remote_code=False, **options
-                )
-        except Exception as error:  # Models check their settings with every kind of exception.
-            raise InputError(f"Transformers cannot build this {name} model: {error!r}") from error
-        if type(model) is self._whole_class and not with_towers:
-            remove_towers(model)
-        return model
+class _MiniatureProvider(TransformersProvider):
+    """The miniature, run with the recipe, the cuts and the splits of the model that it stands for."""
+
+    _miniature: Miniature
+
+    def __init__(self, whole: TransformersProvider, miniature: Miniature) -> None:
+        options = replace(
+            whole.options, compile=False, float8=None, balancing="none", dropout=miniature.trains
+        )
+        vars(self).update(vars(whole))  # It shares the whole model's study.
+        self.options, self.source, self._towers, self._miniature = options, None, None, miniature
+        self._settings, self.skeleton, self.vocab_size = (
+            miniature.settings,
+            miniature.on_meta(),
+            miniature.vocab_size,
+        )
+        self._experts = Study(miniature.settings, self.skeleton, options.seq_len, self._text_only).experts
+
+    @functools.cached_property
+    def _recipe(self) -> Recipe:
+        return self._study.recipe_for(self._settings)
+
+    def pretrained_tensors(self) -> dict[str, LazyTensor]:
+        saved = self.skeleton.state_dict()
+        return {
+            name: LazyTensor.of(tensor) for name, tensor in self._miniature.tensors.items() if name in saved
+        }

@@ -1,6 +1,6 @@
 """The weights of a Transformers model, one tensor at a time: from its files, or from its own initialiser."""
 
-import copy
+import contextlib
 import functools
 import hashlib
 import re
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from meshwright.errors import InputError
+from meshwright.models.transformers import private
 from meshwright.runtime.fit import check_fit
 from meshwright.runtime.shards import Box
 from meshwright.weights.lazy import LazyTensor
@@ -34,33 +35,21 @@ class TransformersMapper(Mapper):
     reverse: bool = False
 
     def changes(self, tensors: Tensors) -> Iterator[Change]:
-        from transformers import core_model_loading as loading
-
-        renamings, converters = self._transforms()
-        state = None if self.reverse else self.model.state_dict()
-        prefix = self.model.base_model_prefix
+        conversions = private.Conversions(self.model, self.reverse)
         groups: dict[str, list[tuple[str, str]]] = {}
-        for name in sorted(tensors, key=loading.dot_natural_key):
-            if self.reverse:
-                key, pattern = loading.rename_source_key(name, [], converters)
-            else:
-                key, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
-            if state and key not in state and name in state:
-                key, pattern = name, None
+        for name in sorted(tensors, key=conversions.order):
+            key, pattern = conversions.target(name)
             if pattern is None:
-                yield [name], {self._final_name(key, renamings): tensors[name]}
+                yield [name], {conversions.final_name(key): tensors[name]}
             else:
                 groups.setdefault(key, []).append((name, pattern))
 
         def convert(key: str, load: Callable[[LazyTensor], torch.Tensor]) -> dict[str, torch.Tensor]:
-            converter = copy.deepcopy(next(c for c in converters if groups[key][0][1] in c.source_patterns))
-            for name, pattern in groups[key]:
-                converter.add_tensor(key, name, pattern, load(tensors[name]))
+            members = [(name, pattern, load(tensors[name])) for name, pattern in groups[key]]
             try:
-                made = converter.convert(key, model=self.model, config=self.model.config)
+                return conversions.convert(key, members)
             except (RuntimeError, ValueError) as error:
                 raise InputError(f"The tensors that make up {key} do not fit together: {error}") from None
-            return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
         computed = functools.lru_cache(1)(lambda key: convert(key, LazyTensor.whole))
 
@@ -69,7 +58,7 @@ class TransformersMapper(Mapper):
 
         for key, members in groups.items():
             made = {
-                self._final_name(name, renamings): LazyTensor(
+                conversions.final_name(name): LazyTensor(
                     tuple(meta.shape), meta.dtype, functools.partial(read, key, name)
                 )
                 for name, meta in convert(key, _on_meta).items()
@@ -79,30 +68,13 @@ class TransformersMapper(Mapper):
     def inverse(self) -> Mapper:
         return TransformersMapper(self.model, not self.reverse)
 
-    def _transforms(self) -> tuple[list[Any], list[Any]]:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import PrefixChange, WeightRenaming
-
-        steps = get_model_conversion_mapping(self.model, add_legacy=not self.reverse)
-        if self.reverse:
-            steps = [step.reverse_transform() for step in steps[::-1] if not isinstance(step, PrefixChange)]
-        renamings = [step for step in steps if isinstance(step, WeightRenaming)]
-        return renamings, [step for step in steps if not isinstance(step, WeightRenaming)]
-
-    def _final_name(self, name: str, renamings: list[Any]) -> str:
-        """In reverse, rename a converted tensor: renaming comes first on loading, so last on export."""
-        from transformers.core_model_loading import rename_source_key
-
-        return rename_source_key(name, renamings, [])[0] if self.reverse else name
-
 
 def pretrained_tensors(source: Source, model: Any) -> dict[str, LazyTensor]:
     tensors = tie(source.name, TransformersMapper(model)(source.tensors()), tied_names(model))
     shapes = saved_shapes(model)
-    optional = _matching(shapes.keys() - tensors.keys(), model._keys_to_ignore_on_load_missing or ())
-    unused = _matching(
-        tensors.keys() - shapes.keys(), [*_STALE, *(model._keys_to_ignore_on_load_unexpected or ())]
-    )
+    may_lack, may_add = private.ignored_on_load(model)
+    optional = _matching(shapes.keys() - tensors.keys(), may_lack)
+    unused = _matching(tensors.keys() - shapes.keys(), [*_STALE, *may_add])
     return check_fit(source.name, tensors, shapes, optional, unused)
 
 
@@ -127,10 +99,13 @@ def initial_tensor(model: Any, name: str, seed: int) -> torch.Tensor:
             torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
             for depth in range(len(lineage), 0, -1):  # A parent may redraw its children's weights.
                 owner = next(m for m in reversed(lineage[:depth]) if isinstance(m, PreTrainedModel))
-                owner._init_weights(lineage[depth - 1])
+                private.initialize_module(owner, lineage[depth - 1])
         value = getattr(lineage[-1], leaf).detach()
     finally:
         setattr(lineage[-1], leaf, absent)
+    if value.isnan().any():  # An activation, such as Apertus's, sets its constants when it is made.
+        with contextlib.suppress(TypeError), torch.device("cpu"):
+            value = getattr(type(lineage[-1])(), leaf).detach()
     if value.isnan().any():
         raise InputError(f"{type(model).__name__} has no initialiser for {name}, and no source provides it.")
     return value

@@ -151,6 +151,8 @@ def _activations(work: Workload, layer: Layer, part: LayerSettings) -> tuple[flo
     norm = size if work.fused_norms or size == 4 else 8 if trains_norms else 4
     normalised = 2 * s.stream + (s.q + s.kv if work.arch.qk_norm else 0)
     everything = norm * normalised + size * (2 * s.q + 2 * (s.gathered_kv or s.kv) + kept_input)
+    if not (work.model.is_specialised or work.compiled):  # The activation's output, and norms' steps.
+        everything += size * s.inner + (4 * normalised if size == 4 else 0)
     products = size * (2 * s.q + 2 * s.kv + 2 * s.inner)
     if layer.sparse:
         router = s.tokens // part.tp * (work.arch.hidden_size * size + work.arch.experts * 4)
@@ -161,7 +163,7 @@ def _activations(work: Workload, layer: Layer, part: LayerSettings) -> tuple[flo
         everything += size * ((3 if trains_matrices else 2) * s.inner + kept_input)
         products += size * 2 * s.whole
     if part.tp > 1:  # The results of collectives are kept too.
-        gathered = s.whole if work.config.distributed.sequence_parallel else 0
+        gathered = s.whole if work.splits_tokens else 0
         products += size * (gathered + s.stream) * (1 if layer.sparse else 2)
     if part.cp > 1:
         products += size * (2 * s.kv * part.cp + s.stream)

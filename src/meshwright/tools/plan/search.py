@@ -11,7 +11,6 @@ from meshwright.config.batches import plan_batches
 from meshwright.config.distributed import AUTO, divisors
 from meshwright.config.hardware import Hardware
 from meshwright.errors import InputError
-from meshwright.models.spec.layout import check_layout
 from meshwright.tools.plan.memory import Memory, fullest_rank
 from meshwright.tools.plan.speed import StepTime, step_time
 from meshwright.tools.plan.workload import Choice, Workload, distinct_ranks
@@ -106,19 +105,30 @@ def _layouts(work: Workload, gpus: int, held: Collection[str], replicate: bool) 
         for changes in _degrees(work, gpus, held, replicate, bounded):
             try:
                 layout = work.config.distributed.model_copy(update=changes).resolve(gpus)
-                _check(work, layout.tp, layout.ep)
+                for name, degree in (
+                    ("tp", layout.tp),
+                    ("ep", layout.ep),
+                    ("cp", min(layout.cp, 2)),
+                    ("pp", min(layout.pp, 2)),
+                ):
+                    if refusal := _refusal(work, name, degree):
+                        raise refusal
                 distinct_ranks(work, layout)
                 found.append(layout)
-            except InputError as refusal:
-                refusals.append(refusal)
+            except InputError as error:
+                refusals.append(error)
         if found:
             return found
     raise refusals[0]
 
 
 @functools.lru_cache(1 << 10)
-def _check(work: Workload, tp: int, ep: int) -> None:
-    check_layout(work.arch, DistributedConfig(tp=tp, ep=ep))
+def _refusal(work: Workload, dimension: str, degree: int) -> InputError | None:
+    try:
+        work.model.check(DistributedConfig.model_validate({dimension: degree}))
+    except InputError as error:
+        return error
+    return None
 
 
 def _degrees(

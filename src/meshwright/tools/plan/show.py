@@ -53,6 +53,7 @@ def record_of(work: Workload, row: Row, held: Collection[str]) -> dict[str, Any]
         "mfu": tokens / seconds * work.flops_per_token / peak,
         "total_seconds": steps and steps * seconds,
         "overrides": overrides,
+        "notes": work.model.notes(choice.layout),
     }
 
 

@@ -105,7 +105,7 @@ def _idle_micro_batches(work: Workload, choice: Choice) -> float:
     """The pipeline's filling and draining, in the time of one micro-batch (arXiv:2104.04473)."""
     layout = choice.layout
     idle = (layout.pp - 1) / layout.stages_per_rank
-    splits_backward = choice.recompute == "none" and not work.compiled
+    splits_backward = choice.recompute == "none" and not work.compiled and work.model.is_specialised
     is_zero_bubble = layout.pp_schedule in ("interleaved_zero_bubble", "zbv") and splits_backward
     return idle / 3 if is_zero_bubble else idle
 
@@ -134,6 +134,9 @@ def _layer_time(work: Workload, layer: Layer, part: LayerSettings) -> tuple[floa
     seconds += (3 + cheap_again) * _streaming(hardware, moved * size)
 
     waiting = (2 if layer.sparse else 4) * _ring(hardware, s.whole * size, part.tp, 1)
+    for weight in layer.weights:
+        if weight.cut == "gathered" and weight.is_matrix and weight.shape[1] >= arch.head_dim:  # No adapter.
+            waiting += _ring(hardware, s.tokens * weight.shape[0] * size, part.tp, 1)
     waiting += _ring(hardware, 2 * s.kv * part.cp * size, part.cp, part.tp)
     waiting *= 2 + again
     waiting += (2 + again) * 2 * _all_to_all(hardware, s.routed * size, part.ep)

@@ -23,7 +23,6 @@ from meshwright.kernels.attention import cpu_attention
 from meshwright.kernels.choose import Kernels
 from meshwright.models.provider import Stage
 from meshwright.models.spec.architecture import Unsupported
-from meshwright.models.spec.layout import check_layout
 from meshwright.parallel.pipeline import Pipeline, Run, Shapes
 from meshwright.runtime import private
 from meshwright.runtime.session import Over, Runtime, start_runtime
@@ -41,12 +40,12 @@ _LARGEST_REAL = 1 << 22  # Elements of an integer tensor that gets real storage.
 
 
 def trace_fullest(config: Config, gpus: int, hardware: Hardware) -> tuple[int, Memory, dict[str, Any]]:
-    """Return the fullest rank, its traced peak, and for the built-in decoder the estimates."""
+    """Return the fullest rank, its traced peak, and the estimates, which a user's own model lacks."""
     choice = choice_of(config, gpus)
     stride, ranks, estimates = gpus // choice.layout.pp, range(choice.layout.pp), {}
     with suppress(Unsupported):
         work = read_workload(config, hardware)
-        check_layout(work.arch, choice.layout)
+        work.model.check(choice.layout)
         fullest, memory = fullest_rank(replace(work, compiled=False, fused_norms=False), choice)
         estimates = record_of(work, Row(choice, memory, step_time(work, choice)), ())
         estimates["estimated_memory_bytes"] = estimates["memory_bytes"]

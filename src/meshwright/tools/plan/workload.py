@@ -1,4 +1,4 @@
-"""A job as the estimates see it: the decoder's weights, and what one rank holds of them and of a batch."""
+"""A job as the estimates see it: the model's weights, and what one rank holds of them and of a batch."""
 
 import functools
 import math
@@ -10,18 +10,11 @@ from meshwright.config import Config, DistributedConfig
 from meshwright.config.batches import BatchPlan
 from meshwright.config.hardware import Hardware
 from meshwright.config.patterns import check_matched, matches
-from meshwright.models.spec.architecture import Architecture
-from meshwright.models.spec.layout import stage_layers
-from meshwright.models.spec.parameters import (
-    Cut,
-    Parameter,
-    decoder_parameters,
-    flops_per_token,
-    layer_parameters,
-    local_shape,
-    table_parameters,
-)
-from meshwright.tools.outline import builtin_architecture
+from meshwright.models.spec.architecture import Sizes, Unsupported
+from meshwright.models.spec.layout import split_layers
+from meshwright.models.spec.outline import Outline
+from meshwright.models.spec.parameters import Cut, Parameter, local_shape
+from meshwright.tools.outline import job_outline
 
 
 class Weight(NamedTuple):
@@ -57,10 +50,12 @@ class StageContents(NamedTuple):
 class Workload:
     config: Config
     hardware: Hardware
-    arch: Architecture
+    model: Outline
     layers: tuple[Layer, ...]
     embedding: Weight
     head: Weight
+    others: tuple[Weight, ...]
+    """The matrices outside the layers and those two, which every stage holds."""
     itemsize: int
     """Bytes of a number in forward and backward."""
     compiled: bool
@@ -68,6 +63,15 @@ class Workload:
     loss_chunk: int
     flops_per_token: float
     """As the trainer counts them for MFU: without recomputation."""
+
+    @property
+    def arch(self) -> Sizes:
+        return self.model.sizes
+
+    @property
+    def splits_tokens(self) -> bool:
+        """Whether tp runs with sequence parallel."""
+        return self.config.distributed.sequence_parallel and self.model.is_specialised
 
     @property
     def main_itemsize(self) -> int:
@@ -79,10 +83,10 @@ class Workload:
         return 4 if self.config.distributed.reduce_dtype == "float32" else 2
 
     def tables(self, first: bool, last: bool) -> tuple[Weight, ...]:
-        """The embedding and the output layer, as far as a stage has them."""
+        """The embedding and the output layer, as far as a stage has them, and the `others`."""
         if first and last and not self.arch.tied:
-            return self.embedding, self.head
-        return (self.embedding,) if first else (self.head,) if last else ()
+            return self.embedding, self.head, *self.others
+        return ((self.embedding,) if first else (self.head,) if last else ()) + self.others
 
 
 class LayerSettings(NamedTuple):
@@ -141,18 +145,20 @@ class ActivationSizes(NamedTuple):
 def sizes_of(work: Workload, sparse: bool, part: LayerSettings) -> ActivationSizes:
     arch, tp, length = work.arch, part.tp, part.rows * work.config.data.seq_len
     tokens = -(-length // (part.cp * 16 * tp)) * 16 * tp
-    kv_heads = arch.kv_heads if arch.kv_heads % tp else arch.kv_heads // tp
-    read_heads = kv_heads if not arch.kv_heads % tp else arch.heads // tp if tp % arch.kv_heads else 1
+    ways = tp if work.model.splits_heads and arch.heads % tp == 0 else 1
+    kv_heads = arch.kv_heads if arch.kv_heads % ways else arch.kv_heads // ways
+    read_heads = kv_heads if not arch.kv_heads % ways else arch.heads // ways if ways % arch.kv_heads else 1
+    dense = tokens * arch.intermediate_size // (tp if work.model.splits_feed_forward else 1)
     copies = tokens // tp * arch.top_k if sparse else 0
     return ActivationSizes(
         tokens,
-        stream=tokens * arch.hidden_size // (tp if work.config.distributed.sequence_parallel else 1),
+        stream=tokens * arch.hidden_size // (tp if work.splits_tokens else 1),
         whole=tokens * arch.hidden_size,
-        q=tokens * arch.heads // tp * arch.head_dim,
+        q=tokens * arch.heads // ways * arch.head_dim,
         kv=tokens * kv_heads * arch.head_dim,
         # A rank's two pieces of a document read the keys up to their ends: a little over one document.
         gathered_kv=(length + tokens // 2) * read_heads * arch.head_dim if part.cp > 1 else 0,
-        inner=copies * arch.expert_size if sparse else tokens * arch.intermediate_size // tp,
+        inner=copies * arch.expert_size if sparse else dense,
         routed=copies * arch.hidden_size,
     )
 
@@ -202,7 +208,7 @@ def _distinct_ranks(
 ) -> dict[tuple[StageContents, ...], int]:
     layout = DistributedConfig(pp=pp, pp_schedule=schedule, pp_stages_per_rank=per_rank, pp_split=split)
     by_rank: list[tuple[StageContents, ...]] = [()] * pp
-    for index, cut in enumerate(stage_layers(work.arch, layout, work.config.data.seq_len)):
+    for index, cut in enumerate(split_layers(work.model.layer_flops, layout, work.model.head_flops)):
         layers = tuple(Counter(work.layers[cut.start : cut.stop]).items())
         stage = StageContents(layers, first=index == 0, last=index == layout.stage_count - 1)
         by_rank[layout.rank_of_stage(index)] += (stage,)
@@ -210,8 +216,10 @@ def _distinct_ranks(
 
 
 def read_workload(config: Config, hardware: Hardware) -> Workload:
-    arch, lora, optimizer = builtin_architecture(config), config.lora, config.optimizer
-    names = [parameter.name for parameter in decoder_parameters(arch, lora)]
+    model, lora, optimizer = job_outline(config), config.lora, config.optimizer
+    if not model.layers:
+        raise Unsupported(f"the layers of {model.name} are not known")
+    arch, names = model.sizes, [parameter.name for parameter in model.parameters]
     check_matched("model.freeze", config.model.freeze, names)
     if lora is not None:
         check_matched("lora.also_train", lora.also_train, names)
@@ -227,22 +235,23 @@ def read_workload(config: Config, hardware: Hardware) -> Workload:
 
     kinds = functools.cache(Layer)
     layers = tuple(
-        kinds(tuple(map(weight, layer_parameters(arch, index, lora))), index in arch.sparse_layers, window)
+        kinds(tuple(map(weight, model.layers[index])), index in arch.sparse_layers, window)
         for index, window in enumerate(arch.windows)
     )
-    ends = tuple(map(weight, table_parameters(arch)))
+    ends = tuple(map(weight, model.tables))
     dtype, on_device = config.distributed.param_dtype, hardware.accelerator
     compiled = on_device if config.train.compile == "auto" else config.train.compile
     return Workload(
         config,
         hardware,
-        arch,
+        model,
         layers,
         embedding=ends[0],
         head=ends[-1],
+        others=tuple(weight(found) for found in model.others if len(found.shape) > 1),
         itemsize=2 if dtype == "bfloat16" or (dtype == "auto" and on_device) else 4,
         compiled=compiled,
-        fused_norms=compiled or on_device,
+        fused_norms=compiled or (on_device and model.is_specialised),
         loss_chunk=4096 if on_device else 512,
-        flops_per_token=flops_per_token(arch, config.data.seq_len) * (2 / 3 if lora else 1),
+        flops_per_token=(sum(model.layer_flops) + model.head_flops) * (2 / 3 if lora else 1),
     )

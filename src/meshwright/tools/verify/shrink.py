@@ -1,4 +1,4 @@
-"""A job cut down to fit one machine, in a way that keeps what is uneven about it. No torch."""
+"""A job cut down to fit one machine, in a way that keeps what is uneven about it."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ from meshwright.errors import InputError
 from meshwright.models.spec.architecture import Architecture, Unsupported
 from meshwright.models.spec.layout import check_layout
 from meshwright.models.spec.parameters import Parameter, decoder_parameters
-from meshwright.tools.outline import builtin_architecture, without_source
+from meshwright.tools.outline import builtin_architecture, job_outline, model_keys, without_source
 
 MAX_LENGTH = 64
 MAX_VOCABULARY = 512
@@ -25,33 +25,24 @@ _AXES = ("tp", "pp", "cp", "ep", "dp_shard", "dp_replicate")
 
 
 def shrink(config: Config, nproc: int, steps: int, folder: Path, held: Collection[str] = ()) -> Config:
-    """Make the job narrower, shallower and shorter, with random weights and made-up rows in `folder`.
+    """Make the job's model and rows smaller, with random weights and made-up rows in `folder`.
 
     The job's own `code.data` stays, and with it the vocabulary. So do the `held` degrees (`distributed.tp`).
     """
-    try:
-        arch = builtin_architecture(config)
-    except Unsupported as reason:
-        raise InputError(f"--shrink needs the built-in decoder, and {reason}.") from None
+    if config.code.model is not None:
+        raise InputError("--shrink cannot narrow a model of your own; the job names code.model.")
     given = _fitted(config.distributed, nproc, held)
     layout = given.resolve(nproc)
-    check_layout(arch, layout)
-    split = [min(count, 2) for count in layout.pp_split] if layout.pp > 1 and layout.pp_split else None
-
-    small = without_source(config)
-    keys = small.model.config | _smaller(arch, layout, sum(split or ()), small.model.config)
-    if config.code.data is None:
-        keys["vocab_size"] = size = min(
-            arch.vocab_size, MAX_VOCABULARY // layout.tp * layout.tp + arch.vocab_size % layout.tp
-        )
-        keys["pad_token_id"] = arch.pad_id and arch.pad_id % size
-        small = small.model_copy(update={"data": _made_up_data(config.data, size, folder)})
+    try:
+        small = _small_decoder(config, builtin_architecture(config), layout, folder)
+    except Unsupported:
+        small = _small_transformers(config, layout, folder)
 
     batch = config.train.global_batch_size
     rows = min(plan_batches(batch, config.train.micro_batch_size, layout).rows, 2)
     batch = min(batch, layout.dp * rows * max(layout.stage_count, 2) + batch % layout.dp)
+    split = small.distributed.pp_split if layout.pp > 1 and layout.pp_split else None
     small = small.model_copy(update={"distributed": given}).replace(
-        model={"config": keys},
         train={
             "steps": steps,
             "epochs": None,
@@ -63,14 +54,60 @@ def shrink(config: Config, nproc: int, steps: int, folder: Path, held: Collectio
     )
     if config.code.schedule is None:  # A long warm-up would leave these few steps without effect.
         small = small.replace(schedule={"warmup_steps": 0})
-    return _without_lost_patterns(small, arch)
+    return small
+
+
+def _small_decoder(config: Config, arch: Architecture, layout: DistributedConfig, folder: Path) -> Config:
+    check_layout(arch, layout)
+    split = [min(count, 2) for count in layout.pp_split] if layout.pp > 1 and layout.pp_split else None
+    small = without_source(config)
+    keys = small.model.config | _smaller(arch, layout, sum(split or ()), small.model.config)
+    if config.code.data is None:
+        keys["vocab_size"] = size = min(
+            arch.vocab_size, MAX_VOCABULARY // layout.tp * layout.tp + arch.vocab_size % layout.tp
+        )
+        keys["pad_token_id"] = arch.pad_id and arch.pad_id % size
+        small = small.model_copy(update={"data": _made_up_data(config.data, range(size), MAX_LENGTH, folder)})
+    return _without_lost_patterns(
+        small.replace(model={"config": keys}, distributed={"pp_split": split}), arch
+    )
+
+
+def _small_transformers(config: Config, layout: DistributedConfig, folder: Path) -> Config:
+    """The model is narrowed as for the check before a job's first step, so it keeps its depth."""
+    from meshwright.models.transformers.config import known_keys, transformers_config
+    from meshwright.models.transformers.miniature import save_with_towers
+    from meshwright.models.transformers.narrow import ROW_LENGTH, narrow, text_ids
+    from meshwright.models.transformers.towers import class_with_towers
+
+    job_outline(config).check(layout)
+    if config.code.data is not None:
+        raise InputError("--shrink narrows a Transformers model's vocabulary, so it cannot use code.data.")
+    settings = transformers_config(model_keys(config))
+    keys = narrow(settings.to_dict(), config.data.seq_len, layout.tp, layout.ep)
+    keys = {key: keys[key] for key in keys if key in known_keys(settings) or key in config.model.config}
+    ids = text_ids(keys.get("text_config", keys)["vocab_size"])
+    model = {
+        "source": None,
+        "revision": None,
+        "files": None,
+        "config": keys,
+        "implementation": "transformers",
+    }
+    if config.model.source is not None and class_with_towers(
+        settings
+    ):  # Only a source leaves its towers out.
+        model |= {"source": str(save_with_towers(keys, folder / "source")), "config": {}}
+    small = config.model_copy(update={"data": _made_up_data(config.data, ids, ROW_LENGTH, folder)})
+    return small.replace(model=model)
 
 
 def describe(small: Config, nproc: int) -> str:
-    keys, tokens = small.model.config, f"{small.train.global_batch_size} × {small.data.seq_len} tokens a step"
-    model = (
-        f"{keys['num_hidden_layers']} layers of width {keys['hidden_size']}, {keys['vocab_size']} token ids"
+    sizes, tokens = (
+        job_outline(small).sizes,
+        f"{small.train.global_batch_size} × {small.data.seq_len} tokens a step",
     )
+    model = f"{sizes.layers} layers of width {sizes.hidden_size}, {sizes.vocab_size} token ids"
     return f"Shrunk to {model} and {tokens}, as {small.distributed.resolve(nproc).describe()}."
 
 
@@ -131,12 +168,12 @@ def _smaller(
     return changes
 
 
-def _made_up_data(data: DataConfig, vocabulary: int, folder: Path) -> DataConfig:
+def _made_up_data(data: DataConfig, vocabulary: range, longest: int, folder: Path) -> DataConfig:
     """Write documents of uneven length whose first tokens are not supervised."""
-    draw, length, path = random.Random(0), min(data.seq_len, MAX_LENGTH), folder / "rows.jsonl"
+    draw, length, path = random.Random(0), min(data.seq_len, longest), folder / "rows.jsonl"
     with path.open("w") as file:
         for _ in range(256):
-            ids = draw.choices(range(vocabulary), k=draw.randint(2, max(length, 2)))
+            ids = draw.choices(vocabulary, k=draw.randint(2, max(length, 2)))
             given = draw.randrange(len(ids) // 2)
             print(json.dumps({"input_ids": ids, "labels": [-100] * given + ids[given:]}), file=file)
     return DataConfig(train=str(path), seq_len=length, pack=data.pack, cache_dir=str(folder / "cache"))
