@@ -9,7 +9,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 PARALLEL = -q --numprocesses logical --maxprocesses 4
 
-.PHONY: demo test lint format docs matrix templates chaos test-slurm test-floor wheels test-gpu bench bench-gpu \
+.PHONY: demo test lint format docs matrix census templates chaos test-slurm test-floor wheels test-gpu bench bench-gpu \
 	test-null-gpu bench-null-gpu
 
 $(VENV)/.base: pyproject.toml $(CONSTRAINTS)
@@ -50,6 +50,10 @@ docs: $(VENV)/.dev
 matrix: $(VENV)/.dev
 	$(BIN)/python -m tests.matrix
 
+census: $(VENV)/.dev
+	$(BIN)/python -m tests.census
+	$(BIN)/python -m tests.census.families
+
 templates: $(VENV)/.dev
 	$(BIN)/python -m tests.templates
 
@@ -61,6 +65,7 @@ test-slurm: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.peers $(if $(GSM8K),--gsm8k '$(GSM8K)')
+	$(BIN)/python -m benchmarks.providers
 	$(BIN)/python -m benchmarks.scaling
 
 # The null GPU needs a build of torch for CUDA 13, whatever build the other environments have.
