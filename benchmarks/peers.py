@@ -26,6 +26,7 @@ PEERS = {
     "small": PRETRAINING,
     "135m": PRETRAINING,
     "experts": ["Trainer", "Trainer, 2 ranks"],
+    "gemma3": PRETRAINING,
     "lora": ["TRL, padded", "TRL, padding-free"],
 }
 

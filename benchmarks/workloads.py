@@ -23,6 +23,11 @@ EXPERTS = SMALL | {
     "moe_intermediate_size": 384,
     "norm_topk_prob": True,
 }
+GEMMA_3 = SMALL | {
+    "model_type": "gemma3_text",
+    "sliding_window": 128,
+    "layer_types": [*["sliding_attention"] * 3, "full_attention"],
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ WORKLOADS = {
     "small": Workload(16, 256, 10, config=SMALL),
     "135m": Workload(4, 512, 2, warmup=1, source="HuggingFaceTB/SmolLM2-135M"),
     "experts": Workload(16, 256, 10, config=EXPERTS),
+    "gemma3": Workload(16, 256, 10, config=GEMMA_3),
     "lora": Workload(8, 512, 4, warmup=1, source="HuggingFaceTB/SmolLM2-135M-Instruct", lora=True),
 }
 
