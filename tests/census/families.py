@@ -62,6 +62,7 @@ def fitted(layout, name):
 def judge_layouts(names, folder, cases):
     """On each rank: the verdict on each family in each layout and mode of recomputation."""
     transformers.logging.disable_progress_bar()
+    logging.getLogger("meshwright").setLevel(logging.ERROR)
     verdicts = {}
     with start_runtime(DistributedConfig(device="cpu")):
         for name in names:

@@ -1,7 +1,6 @@
 """One model in one layout, as a job runs it, against plain Transformers on each document alone."""
 
 import json
-import logging
 import random
 
 import torch
@@ -96,7 +95,6 @@ def worst_error(resolved, runtime, expected):
 
 def judge(folder, source, runtime, gradients_of, **sections):
     """`right`, `refused` or `wrong`, and why. A router's choice may flip, so a fault must show twice."""
-    logging.getLogger("meshwright").setLevel(logging.ERROR)
     for seed in range(2):
         config = job(folder / str(runtime.rank), source, seed, **sections)
         config = config.model_copy(update={"distributed": runtime.layout})

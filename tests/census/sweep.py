@@ -8,6 +8,7 @@ Without names it rewrites docs/census.md.
 import contextlib
 import functools
 import json
+import logging
 import tempfile
 import traceback
 import warnings
@@ -40,6 +41,7 @@ MARKS = {"right": "yes", "refused": "no", "wrong": "**wrong**", "crashed": "**cr
 def try_types(names, folder):
     """On each of two ranks. Results go to files, so that a crash loses only its own model."""
     warnings.simplefilter("ignore")
+    logging.getLogger("meshwright").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with contextlib.ExitStack() as stack:
