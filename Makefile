@@ -5,7 +5,9 @@ CONSTRAINTS ?= constraints.txt
 FLOOR_VENV ?= .venv-floor
 NULL_VENV ?= .venv-null-gpu
 BIN = $(VENV)/bin
-# Byte-compiling every module would triple the time that installing takes.
+# Byte-compiling every module would triple the time that installing takes. So Python must be free to keep what
+# it compiles later, which many container images forbid. Otherwise each new rank compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL = $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 PARALLEL = -q --numprocesses logical --maxprocesses 4
 
