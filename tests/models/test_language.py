@@ -44,7 +44,7 @@ def models(request, tmp_path_factory):
         yield (
             stage,
             lambda **inputs: stage(**model.provider.prepare_inputs(inputs, runtime)),
-            tiny.load_model(source),
+            tiny.load_model(source, attn_implementation="eager"),  # Some releases' SDPA drops the soft cap.
         )
 
 

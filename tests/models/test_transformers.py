@@ -33,7 +33,7 @@ def provider_of(folder):
 def test_a_pretrained_model_starts_where_transformers_does(tmp_path, name):
     """Which it would not if rotary or other computed buffers were left as the meta device made them."""
     source = tiny.save_model(tmp_path / "source", name, **MODELS[name])
-    expected = tiny.load_model(source)(tiny.IDS).logits
+    expected = tiny.load_model(source, attn_implementation="eager")(tiny.IDS).logits
     torch.testing.assert_close(tiny.logits(tiny.job(tmp_path, source, model=TRANSFORMERS)), expected)
 
 

@@ -80,6 +80,9 @@ def rotate_by_document(rotary: nn.Module, calls: Calls) -> None:
             # The module goes by the highest position. Position 0 makes it forget the last call's.
             positions = F.pad(position_ids * is_mine, (0, 1), value=length - 1)
             forward(x, positions[..., :1] * 0, *args, **kwargs)
+            for name, first in list(rotary.named_buffers()):  # In Transformers 5.6 it never forgets.
+                if name.endswith("original_inv_freq"):
+                    setattr(rotary, name.replace("original_", ""), first.clone())
             parts = forward(x, positions, *args, **kwargs)
             totals = tuple(
                 t + part[:, :-1] * is_mine[..., None] for t, part in zip(totals, parts, strict=True)

@@ -76,6 +76,7 @@ def send(x: Tensor, call: Call, aux: Tensor | None) -> tuple[Tensor, ...]:
     """What a stage returns. A pipeline sends tensors of one shape, so a short stream is padded."""
     extra = call.stream.capacity - call.stream.size if call.is_flat else 0
     shared = [F.pad(t, (0, 0, 0, extra)) for _, pair in sorted(call.shared_states.items()) for t in pair]
+    shared = [t.flatten().view(t.shape) for t in shared]  # torch 2.11 also wants the same strides each time.
     x = F.pad(x.flatten(), (0, x.numel() // call.shape[1] * extra))
     return x, *shared, *([] if aux is None else [aux])
 
