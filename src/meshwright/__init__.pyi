@@ -32,8 +32,12 @@ from .runtime.environment import (
 from .runtime.mesh import Axis as Axis
 from .runtime.session import Runtime as Runtime
 from .runtime.shards import Shard as Shard
+from .tasks.distill import DistillTask as DistillTask
+from .tasks.dpo import DPOTask as DPOTask
+from .tasks.kto import KTOTask as KTOTask
 from .tasks.language import LanguageTask as LanguageTask
-from .tasks.task import Context as Context, Loss as Loss, Task as Task
+from .tasks.reward import RewardTask as RewardTask
+from .tasks.task import Context as Context, Frozen as Frozen, Loss as Loss, Pass as Pass, Task as Task
 from .train.loop import Result as Result
 from .train.trainer import Trainer as Trainer
 from .weights.lazy import LazyTensor as LazyTensor

@@ -8,15 +8,20 @@ from typing import Annotated, Any
 import typer
 
 from meshwright.cli.options import MAX_LOCAL_RANKS, JobFile, Nproc, Overrides, overridden
+from meshwright.errors import InputError
 
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put the job and its text.")],
+    task: Annotated[str, typer.Option(help="language, dpo, kto, reward or distill.")] = "language",
 ) -> None:
     """Write DIR/job.toml, a small job that runs as it is, offline."""
-    from meshwright.tools.starter import write_starter
+    from meshwright.config.task import KEYS
+    from meshwright.tools.starter.job import write_starter
 
-    job = write_starter(folder)
+    if (name := next((name for name in KEYS if name == task), None)) is None:
+        raise InputError(f"--task={task!r} is not one of {', '.join(KEYS)}.")
+    job = write_starter(folder, name)
     print(f"Wrote {job}. Train it with:\n  meshwright train {shlex.quote(str(job))}")
 
 
@@ -30,10 +35,10 @@ def prepare(
 
     config = load_config(job, overrides or ())
     from meshwright.job.pinning import pin_source
-    from meshwright.job.resolve import open_data
+    from meshwright.job.resolve import open_data, task_of
     from meshwright.tools.prepare import report_corpus
 
-    _, tokenizer, corpus = open_data(*pin_source(config), progress=True)
+    _, tokenizer, corpus = open_data(*pin_source(config), task_of(config), progress=True)
     report_corpus(corpus, tokenizer, row)
 
 

@@ -33,12 +33,25 @@ class Columns(Section):
     """Token ids."""
     labels: Name | None = None
     """Labels that line up with `input_ids`; -100 is ignored."""
+    chosen: Name | None = None
+    """The better answer of a pair. Needs `rejected`, and may have a `prompt`."""
+    rejected: Name | None = None
+    """The worse answer."""
+    margin: Name | None = None
+    """By how much a reward model should prefer `chosen`."""
+    label: Name | None = None
+    """Whether the answer of `completion` or `messages` is a good one, for `kto`."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = ({"text"}, {"messages"}, {"prompt", "completion"}, {"input_ids"}, {"input_ids", "labels"})
-        if set(self.model_dump(exclude_none=True)) not in kinds:
-            raise ValueError("give text, or messages, or prompt and completion, or input_ids (and labels)")
+        given = set(self.model_dump(exclude_none=True))
+        is_document = given in ({"text"}, {"input_ids"}, {"input_ids", "labels"})
+        is_answer = given - {"label"} in ({"messages"}, {"prompt", "completion"})
+        if not (is_document or is_answer or given - {"prompt", "margin"} == {"chosen", "rejected"}):
+            raise ValueError(
+                "give text, or messages, or prompt and completion, or input_ids (and labels), or chosen and "
+                "rejected (and prompt)"
+            )
         return self
 
 
@@ -101,9 +114,9 @@ class DataConfig(Section):
     left_out: Literal["refuse", "drop", "accept"] = "refuse"
     """What happens to a row of which the chat template leaves out a part. Such rows are counted."""
     seq_len: Annotated[Positive, Field(le=2**24)] = 512
-    """Positions in a sequence."""
+    """Positions in a sequence. Of a pair, it limits the prompt with one answer."""
     pack: bool = True
-    """Fill each sequence with several documents. Off: one row a sequence."""
+    """Fill each sequence with several documents. Off: one row a sequence. Not for pairs or labels."""
     overlong: Literal["truncate", "drop", "refuse", "split"] = "truncate"
     """What happens to a row longer than `seq_len`. `split` cuts text into parts, and truncates other rows."""
     shuffle: bool = True

@@ -108,6 +108,15 @@ class DistributedConfig(Section):
             return 2 * self.pp - 1 - stage
         return stage % self.pp
 
+    def for_other_model(self, uses_ep: bool = True) -> "DistributedConfig":
+        """The same stages without `pp_split`, which counts one model's layers. A dense model ignores `ep`."""
+        changes = {
+            "pp_split": None,
+            "pp_stages_per_rank": self.stages_per_rank,
+            "ep": self.ep if uses_ep else 1,
+        }
+        return self.model_copy(update=changes)
+
     def describe(self) -> str:
         degrees = {name: getattr(self, name) for name in _AXES}
         text = " × ".join(f"{name} {size}" for name, size in degrees.items() if size != 1) or "one process"

@@ -11,8 +11,9 @@ from meshwright.config.explain import validate
 from meshwright.config.export import ExportConfig
 from meshwright.config.log import LogConfig, ProfileConfig
 from meshwright.config.lora import LoraConfig, Pattern
-from meshwright.config.section import Count, Fraction, NonNegative, Number, Positive, Section
+from meshwright.config.section import Count, Fraction, NonNegative, Number, Positive, Section, fill_defaults
 from meshwright.config.slurm import SlurmConfig
+from meshwright.config.task import RATES, TaskConfig
 
 Reference = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 Beta = Annotated[Number, Field(ge=0, lt=1)]
@@ -71,9 +72,9 @@ class TrainConfig(Section):
     tokens: Positive | None = None
     """Length in tokens, rounded up to whole steps at the data's mean tokens a sequence."""
     global_batch_size: Annotated[Positive, Field(le=2**24)] = 32
-    """Sequences a step, whatever the layout."""
+    """Sequences a step, whatever the layout. For `dpo`, `kto` and `reward`: rows, of which a pair is one."""
     micro_batch_size: Positive = 4
-    """The most sequences that a rank runs at once."""
+    """The most of those that a rank runs at once."""
     max_grad_norm: NonNegative = 1.0
     """Gradients are scaled down to this norm. 0 turns clipping off."""
     recompute: Literal["none", "selective", "full"] = "none"
@@ -112,7 +113,7 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "muon"] = "adamw"
     """`muon` orthogonalises the updates of the hidden matrices, and leaves the other weights to AdamW."""
     lr: NonNegative = 3e-4
-    """The peak learning rate."""
+    """The peak learning rate. The default is 1e-6 for `dpo` and `kto`, and 1e-4 for `reward`."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """Decay rates of Adam's two moments."""
     eps: Annotated[Number, Field(gt=0)] = 1e-8
@@ -192,6 +193,7 @@ class Config(Section):
     run: RunConfig = Field(default_factory=RunConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
+    task: TaskConfig = Field(default_factory=TaskConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
@@ -203,6 +205,20 @@ class Config(Section):
     lora: LoraConfig | None = None
     export: ExportConfig = Field(default_factory=ExportConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)
+
+    @model_validator(mode="after")
+    def _follows_the_task(self) -> Self:
+        if "lr" not in self.optimizer.model_fields_set:
+            optimizer = self.optimizer.model_copy()
+            fill_defaults(optimizer, {"lr": RATES.get(self.task.name, OptimizerConfig().lr)})
+            fill_defaults(self, {"optimizer": optimizer})
+        if "pack" not in self.data.model_fields_set:
+            data = self.data.model_copy()
+            fill_defaults(data, {"pack": self.task.name in ("language", "distill")})
+            fill_defaults(self, {"data": data})
+        if self.task.name == "kto" and self.train.global_batch_size == 1:
+            raise ValueError("kto compares rows of a batch, so train.global_batch_size must be 2 or more")
+        return self
 
     def replace(self, **sections: dict[str, Any]) -> "Config":
         """A validated copy with some keys changed: `config.replace(train={"steps": 10})`."""

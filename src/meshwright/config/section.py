@@ -29,3 +29,8 @@ class Section(BaseModel):
         protected_namespaces=(),
         defer_build=True,
     )
+
+
+def fill_defaults(section: Section, values: dict[str, Any]) -> None:
+    """For a validator: set defaults that depend on other keys. They do not count as given by the user."""
+    vars(section).update(values)

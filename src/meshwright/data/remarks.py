@@ -14,6 +14,7 @@ Note = Literal[
     "no_end_token",
     "marks_differ",
     "padded_arguments",
+    "no_prompt",
 ]
 
 # A cache entry stores its counts under these keys.
@@ -35,6 +36,10 @@ NOTES: dict[Note, str] = {
     "padded_arguments": (
         "a call's null arguments were taken for a table's padding and removed; "
         "arguments that are saved as a JSON string keep them"
+    ),
+    "no_prompt": (
+        "the pair has no prompt, and its answers begin differently; if another column holds the prompt, "
+        "name it in data.columns"
     ),
 }
 

@@ -13,7 +13,7 @@ from meshwright.config.patterns import matches
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError, list_names
 from meshwright.models.language.provider import LanguageModelProvider
-from meshwright.models.lora import Adapted, is_adapter, is_transposed
+from meshwright.models.lora import Adapted, is_adapter, is_transposed, trained_whole
 from meshwright.models.spec.spellings import covering, in_both_spellings
 from meshwright.models.transformers.config import transformers_config, trusted
 from meshwright.models.transformers.towers import class_with_towers
@@ -45,10 +45,24 @@ def model_files(
     # The padding id of config.json is part of the model: that row of the embedding is not trained.
     full |= {"torch_dtype": name, "bos_token_id": ids["bos_token_id"], "eos_token_id": ids["eos_token_id"]}
     full.pop("_name_or_path", None)
+    if provider.options.scores:
+        return {"config.json": in_both_spellings(full | _classifier_keys(settings, tokenizer))}
     generation = {key: value for key, value in (generation | ids).items() if value is not None}
     processor = filter(None, map(source.side_file, PROCESSOR_FILES)) if source else ()
     files = {path.name: read_json(path) for path in processor}
     return files | {"config.json": in_both_spellings(full), "generation_config.json": generation}
+
+
+def _classifier_keys(settings: Any, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """Transformers reads a row's score at the last token that is not `pad_token_id`."""
+    from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+    return {
+        "architectures": [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(settings)].__name__],
+        "id2label": {"0": "LABEL_0"},
+        "label2id": {"LABEL_0": 0},
+        "pad_token_id": tokenizer.pad_id if tokenizer else getattr(settings, "pad_token_id", None) or 0,
+    }
 
 
 def config_dtype(config: dict[str, Any]) -> torch.dtype:
@@ -89,12 +103,14 @@ def adapter_format(
             raise needs_merge(f"the changes to model.config ({list_names(lost)})")
     targets = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
     others = {name for name, _ in (*model.named_modules(), *model.named_parameters())} - targets.keys()
-    whole = _modules_to_save(model, config.lora.also_train, provider.omitted_ties if provider else {})
+    whole = _modules_to_save(
+        model, trained_whole(model, config.lora), provider.omitted_ties if provider else {}
+    )
     keys = {name: name for name, _ in model.named_parameters() if is_adapter(name)}
     keys |= {key: name for names in whole.values() for key, name in names.items()}
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if source else None,
+        "task_type": ("SEQ_CLS" if provider.options.scores else "CAUSAL_LM") if provider and source else None,
         "base_model_name_or_path": source.name if source else None,
         "revision": source.revision if source else None,
         "r": config.lora.rank,

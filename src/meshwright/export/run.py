@@ -115,7 +115,10 @@ def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: 
     )
     if moved := [name for name in _balancing_biases(job, model) if tensors.pop(name).whole().any()]:
         raise InputError(f"{_NO_BIAS} ({list_names(moved, 1)}); only model.balancing='bias' has one.")
-    save_tokenizer = job.tokenizer.save if job.tokenizer else lambda folder: None
+    tokenizer = job.tokenizer
+    if tokenizer and language and language.options.scores:
+        tokenizer = tokenizer.with_distinct_padding()
+    save_tokenizer = tokenizer.save if tokenizer else lambda folder: None
 
     if config.lora and not merge:
         settings, names = _adapter_format(job, model)
@@ -146,7 +149,7 @@ def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: 
     files, index = split_into_files(dict(exported), MAX_FILE_BYTES)
     documents: dict[str, Any] = {INDEX: index}
     if language:
-        documents |= model_files(language, job.tokenizer, sizes.most_common(1)[0][0])
+        documents |= model_files(language, tokenizer, sizes.most_common(1)[0][0])
     # A user's own module may have drawn other frozen weights on each rank; the main rank's were trained on.
     return Contents(files, documents, save_tokenizer, language is not None or not unchanged)
 

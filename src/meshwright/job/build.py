@@ -1,6 +1,8 @@
 """Building this rank's part of the model, in the one order that works."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -31,12 +33,13 @@ class Model:
     shapes: dict[str, tuple[int, ...]]
     """Every parameter of the whole model."""
     trained: set[str]
+    forward_flops: float
     flops_per_token: float
+    """Those of forward alone, and with backward."""
     compiled: bool
-
-    @property
-    def shards(self) -> list[Shard]:
-        return [*self.weights.parameters, *self.weights.buffers]
+    shards: list[Shard]
+    """This rank's parameters and buffers."""
+    build_stage: Callable[[Stage], nn.Module]
 
 
 def without_masters(config: Config) -> Config:
@@ -65,26 +68,29 @@ def build_model(resolved: Resolved, runtime: Runtime) -> Model:
     config, provider, layout = resolved.config, resolved.provider, runtime.layout
     whole = whole_model(config, provider, runtime)
     flops = provider.flops_per_token(config.data.seq_len) or 6 * sum(p.numel() for p in whole.parameters())
-    flops *= 2 / 3 if config.lora else 1  # Frozen weights need no gradient.
+    both = flops * (2 / 3 if config.lora else 1)  # Frozen weights need no gradient.
     compiled = compiles(config.train.compile, runtime.device)
-    stages = {}
+    stages, build = {}, partial(_build_stage, resolved=resolved, runtime=runtime, compiled=compiled)
     for index in range(layout.stage_count):
         if layout.rank_of_stage(index) == runtime.mesh.pp.rank:
             with runtime.raise_on_all_ranks():
-                stages[index] = build_stage(Stage(index, layout.stage_count), resolved, runtime, compiled)
+                stages[index] = build(Stage(index, layout.stage_count))
     weights = Weights(list(stages.values()), runtime, config.optimizer.fp32_main_params)
     shapes = {name: tuple(weight.shape) for name, weight in whole.named_parameters()}
     trained = {name for name, weight in whole.named_parameters() if weight.requires_grad}
     _check_stages(shapes, weights, runtime)
-    return Model(provider, stages, weights, shapes, trained, flops, compiled)
+    shards = [*weights.parameters, *weights.buffers]
+    return Model(provider, stages, weights, shapes, trained, flops / 3, both, compiled, shards, build)
 
 
-def build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: bool) -> nn.Module:
+def _build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: bool) -> nn.Module:
     config, provider = resolved.config, resolved.provider
     with torch.device("meta"):
         module = provider.build(stage, runtime)
         _adapt(module, config)
         provider.parallelize(module, runtime)
+    for part in () if resolved.dropout else module.modules():
+        _turn_off_dropout(part)
     blocks = provider.blocks(module)
     if not blocks and stage.count == 1 and (config.train.recompute != "none" or config.train.compile is True):
         raise InputError("train.recompute and train.compile work on repeated blocks, and the model has none.")
@@ -104,6 +110,13 @@ def _adapt(module: nn.Module, config: Config) -> None:
     for name, weight in module.named_parameters(remove_duplicate=False):
         if any(matches(name, pattern) for pattern in config.model.freeze):
             weight.requires_grad_(False)
+
+
+def _turn_off_dropout(module: nn.Module) -> None:
+    if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+        module.dropout = 0.0
+    elif "Dropout" in type(module).__name__ and hasattr(module, "p"):
+        module.p = 0.0  # type: ignore[assignment]
 
 
 def _set_dtypes(module: nn.Module, masters: bool, dtype: torch.dtype) -> None:

@@ -10,6 +10,7 @@ from meshwright.checkpoint.store import Checkpoint
 from meshwright.config import Config
 from meshwright.errors import InputError, list_names
 from meshwright.job.build import Model
+from meshwright.models.language.head import SCORE
 from meshwright.models.language.provider import as_language_model
 from meshwright.models.lora import initialize_adapter, is_adapter
 from meshwright.models.provider import ModelProvider
@@ -75,7 +76,7 @@ def fill_rest(
     drawn = fill_model(model, seed, runtime, have)
     if checkpoint and checkpoint.trainer and not checkpoint.has_frozen:
         then = checkpoint.trainer.setting("train", "seed")
-        lost = [name for name in drawn & model.shapes.keys() if not is_adapter(name)]
+        lost = [name for name in drawn & model.shapes.keys() if not is_adapter(name) and name != SCORE]
         with runtime.raise_on_all_ranks():
             if lost and seed != then:
                 raise InputError(
@@ -85,12 +86,17 @@ def fill_rest(
 
 
 def read_weights(model: Model, checkpoint: Checkpoint, exact: bool) -> set[str]:
-    """Load a checkpoint's weights and return their names. Unless `exact`, it may lack the adapters."""
+    """Load a checkpoint's weights and return their names. Unless `exact`, it may lack the adapters.
+
+    A reward model may then also start from the checkpoint of a causal one.
+    """
     stored = checkpoint.under(MODEL)
     needed = model.shapes.keys() if checkpoint.has_frozen else model.trained if exact else set()
     optional = [name for name in model.shapes if name not in needed or (is_adapter(name) and not exact)]
     unused = [*model.weights.buffer_names, *left_out_patterns(model.provider)]
-    check_fit(checkpoint.folder, stored, model.shapes, optional, unused)
+    language = as_language_model(model.provider)
+    added, dropped = language.replaced if language and not exact else ([], [])
+    check_fit(checkpoint.folder, stored, model.shapes, [*optional, *added], [*unused, *dropped])
     require_same_base(model.provider, checkpoint)
     checkpoint.read_into(keyed([shard for shard in model.shards if shard.name in stored]))
     return set(stored)

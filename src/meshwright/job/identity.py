@@ -27,12 +27,16 @@ SETTINGS = {
         *("muon_momentum", "muon_except"),
     ),
     "schedule": ("name", "warmup_steps", "min_lr_ratio", "decay_ratio"),
+    "task": (
+        *("name", "beta", "loss", "desirable_weight", "undesirable_weight"),
+        *("divergence", "temperature", "language_weight"),
+    ),
     "lora": ("rank", "alpha", "targets", "also_train"),
 }
 """The config's keys that the identity holds under their own names."""
 GROUP_SETTINGS = ("match", "lr", "weight_decay")
 """The keys of each entry of `optimizer.groups`."""
-LATER_KEYS: Identity = {}
+LATER_KEYS: Identity = {f"task.{key}": None for key in SETTINGS["task"]} | {"task.name": "language"}
 """Each key that the first release did not record, with the value that describes the runs made without it.
 
 For example `"train.z_loss": 0.0`, or `"model logit_scale": 1.0` for a field of `Architecture`.
@@ -57,6 +61,8 @@ def identity(resolved: Resolved, dtype: torch.dtype, reference_origin: str | Non
     if resolved.code.model is None and resolved.language:
         values[_IMPLEMENTATION] = resolved.language.implementation
     values["checkpoint.branch_from, the reference model"] = reference_origin
+    for companion in resolved.companions.values():
+        values |= companion.identity
     return _canonical(values | resolved.datasets.identity | resolved.provider.identity())
 
 

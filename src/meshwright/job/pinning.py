@@ -9,6 +9,7 @@ from meshwright.checkpoint.manifest import Damaged, read_manifest
 from meshwright.checkpoint.schema import TrainerState, trainer_state
 from meshwright.config import Config, load_config
 from meshwright.errors import InputError
+from meshwright.job.companions import naming
 from meshwright.models.choose import model_keys
 from meshwright.models.spec.spellings import with_original_context
 from meshwright.weights.source import Source, open_source
@@ -23,11 +24,32 @@ def pin_source(config: Config) -> tuple[Config, Source | None]:
         for key, value in config.model.model_dump(include={"revision", "files"}, exclude_none=True).items():
             raise InputError(f"model.{key}={value!r} needs model.source.")
         return config, None
-    earlier = Path(config.run.dir, "config.toml")
-    if revision is None and earlier.is_file() and (model := load_config(earlier).model).source == name:
+    if revision is None and (model := _earlier(config).model).source == name:
         revision = model.revision
     source = open_source(name, revision, config.model.files)
     return config.replace(model={"source": source.name, "revision": source.revision}), source
+
+
+def pin_task(config: Config) -> Config:
+    """The same for the reference or the teacher."""
+    key, name, revision = (
+        "teacher" if config.task.teacher else "reference",
+        config.task.frozen_source,
+        config.task.revision,
+    )
+    if name is None:
+        return config
+    if revision is None and (task := _earlier(config).task).frozen_source == name:
+        revision = task.revision
+    with naming(key):
+        source = open_source(name, revision)
+    return config.replace(task={key: source.name, "revision": source.revision})
+
+
+def _earlier(config: Config) -> Config:
+    """The job that has run in the same folder, or else an empty one."""
+    path = Path(config.run.dir, "config.toml")
+    return load_config(path) if path.is_file() else Config()
 
 
 def pin_model(config: Config, source: Source | None) -> Config:

@@ -5,25 +5,26 @@ None of this needs ranks, so a launcher does it first and refuses a bad job befo
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from meshwright.config import Config
+from meshwright.config import Config, DistributedConfig
 from meshwright.config.paths import expanded
-from meshwright.config.section import Section
-from meshwright.data.batches.datasets import Datasets, from_corpus, from_user
+from meshwright.data.batches.datasets import Datasets, check_samples, from_corpus, from_user
 from meshwright.data.corpus.corpus import Corpus, open_corpus
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.data.tokenizers.load import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.job.code import Code, load_code
-from meshwright.job.pinning import pin_model, pin_source, without_packing
+from meshwright.job.companions import Companion, frozen_sources, naming, open_companions
+from meshwright.job.pinning import pin_model, pin_source, pin_task, without_packing
 from meshwright.models.choose import language_provider, own_provider
 from meshwright.models.language.provider import LanguageModelProvider, as_language_model
 from meshwright.models.provider import ModelProvider
+from meshwright.tasks.choose import named_task
 from meshwright.tasks.language import LanguageTask, LogitsTask
-from meshwright.tasks.task import Task
-from meshwright.weights.source import Source
+from meshwright.tasks.task import Frozen, Task
+from meshwright.weights.source import Source, open_source
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,10 @@ class Resolved:
     datasets: Datasets
     total_steps: int = 0
     total_samples: int = 0
+    task: Task = field(default_factory=LanguageTask)
+    companions: dict[Frozen, Companion] = field(default_factory=dict)
+    """The task's frozen models that have a source of their own."""
+    dropout: bool = True
 
     @property
     def language(self) -> LanguageModelProvider | None:
@@ -48,54 +53,94 @@ class Resolved:
         """Change a language model's `ModelOptions`. A user's own model has none, and stays as it is."""
         return replace(self, provider=self.language.with_options(**changes)) if self.language else self
 
+    def without_dropout(self) -> "Resolved":
+        return replace(self.with_model_options(dropout=False), dropout=False)
+
 
 def resolve(
     config: Config, world_size: int, code: Code | None = None, progress: bool = False, fetch: bool = True
 ) -> Resolved:
-    """Check a job and prepare its data. Without `fetch`, a Hub model's weights are not downloaded."""
+    """Check a job and prepare its data. Without `fetch`, of a Hub model only the config is needed."""
     layout = config.distributed.resolve(world_size)
     config = _absolute(config)
     code = load_code(config, code or Code())
     _refuse_unused(config, code)
-    config, source = pin_source(config)
+    config, source = pin_source(pin_task(config))
     if code.model is None:
         config = pin_model(config, source)
+    task = code.task or named_task(config.task)
+    companions = open_companions(task, config)
     # A first look with a stand-in vocabulary refuses a bad model or layout before a corpus is tokenized.
-    provider = choose_provider(config, code, source, vocab_size=2**20)
-    provider.check(layout)
+    provider = choose_provider(config, code, source, task.scores, vocab_size=2**20)
+    _check_layout(provider, companions, layout)
     language = as_language_model(provider)
     if config.train.float8 and not (language and language.supports_float8):
         raise InputError(
             f"train.float8 needs a model that runs on the flat stream, not {provider.describe()}."
         )
-    if config.data.pack and code.data is None and language and not language.keeps_documents_apart:
-        logger.warning(
-            "%s lets packed documents attend to each other, so packing is off.", provider.describe()
-        )
-        config = without_packing(config)
+    for model in filter(None, [language, *(companion.provider for companion in companions.values())]):
+        if (
+            config.data.pack
+            and code.data is None
+            and task.rows == "documents"
+            and not model.keeps_documents_apart
+        ):
+            logger.warning(
+                "%s lets packed documents attend to each other, so packing is off.", model.describe()
+            )
+            config = without_packing(config)
 
     if code.data is None:
-        config, tokenizer, corpus = open_data(config, source, progress)
+        config, tokenizer, corpus = open_data(config, source, task, progress)
         datasets, needed = from_corpus(corpus), corpus.max_token_id + 1
     else:
         tokenizer, datasets, needed = open_tokenizer(config, source), from_user(code.data), 0
+        check_samples(datasets, task.rows)
     if code.model is None:
         if source is None and not config.model.config.keys() & {"vocab_size", "text_config"}:
             if not (size := max(tokenizer.vocab_size if tokenizer else 0, needed)):
                 raise InputError("model.config.vocab_size is required with your own data and no tokenizer.")
             config = config.replace(model={"config": {**config.model.config, "vocab_size": size}})
-        provider = language_provider(config, source)
-        provider.check(layout)
+        provider = language = language_provider(config, source, task.scores)
+        _check_layout(provider, companions, layout)
         _check_fit(config, provider, needed)
+    for companion in companions.values():
+        with naming(companion.name):
+            if fetch:
+                companion.check_tokens(tokenizer, (language or companion.provider).vocab_size)
+                companion.source.fetch()
+            _check_fit(config, companion.provider, needed)
     if source is not None and fetch and source.files is None:  # A stored run may no longer need its base.
         source.fetch()
-    return Resolved(config, provider, tokenizer, code, datasets, *_length(config, datasets))
+    if language is None and code.task is None:
+        task = _task_for_logits(config, datasets)
+    resolved = Resolved(
+        config, provider, tokenizer, code, datasets, *_length(config, datasets), task, companions
+    )
+    return resolved if task.dropout else resolved.without_dropout()
 
 
-def default_task(resolved: Resolved) -> Task:
-    if resolved.language:
-        return LanguageTask()
-    if resolved.datasets.corpus is not None and resolved.config.data.pack:
+def task_of(config: Config) -> Task:
+    """The job's task, for a command that does not resolve the job."""
+    return load_code(config, Code(), only=["task"]).task or named_task(config.task)
+
+
+def _check_layout(
+    provider: ModelProvider, companions: dict[Frozen, Companion], layout: DistributedConfig
+) -> None:
+    language = as_language_model(provider)
+    is_dense = language is not None and not language.balancing.layers
+    ep_is_for_others = is_dense and any(c.provider.balancing.layers for c in companions.values())
+    provider.check(layout.model_copy(update={"ep": 1}) if ep_is_for_others else layout)
+    for companion in companions.values():
+        companion.check(layout)
+
+
+def _task_for_logits(config: Config, datasets: Datasets) -> Task:
+    """The task of a user's own model that comes without one."""
+    if config.task.name != "language":
+        raise InputError(f"task.name={config.task.name!r} needs a [model], and not a model of your own.")
+    if datasets.corpus is not None and config.data.pack:
         logger.warning(
             "Your model gets only input_ids, so packed documents attend to each other. To keep them apart, "
             "set data.pack=false, or give a task that passes position_ids."
@@ -104,18 +149,23 @@ def default_task(resolved: Resolved) -> Task:
 
 
 def open_data(
-    config: Config, source: Source | None, progress: bool
+    config: Config, source: Source | None, task: Task, progress: bool
 ) -> tuple[Config, Tokenizer | None, Corpus]:
     if config.data.train is None and config.data.eval is None:
         raise InputError("data.train is required: a file, glob or folder to train on.")
+    for model, name in frozen_sources(task).items():  # A student from scratch takes its teacher's tokens.
+        with naming(name):
+            is_missing = config.data.tokenizer is None and source is None
+            if is_missing and (other := open_source(model.source or "", model.revision)).has_tokenizer:
+                config = config.replace(data={"tokenizer": other.name})
     tokenizer = open_tokenizer(config, source)
     try:
-        return config, tokenizer, open_corpus(config.data, tokenizer, progress=progress)
+        return config, tokenizer, open_corpus(config.data, tokenizer, task.rows, progress=progress)
     except InputError:
         if tokenizer is not None or source is not None:
             raise
     # The rows may be text, so try the byte tokenizer. Any other fault is raised again.
-    return open_data(config.replace(data={"tokenizer": "bytes"}), source, progress)
+    return open_data(config.replace(data={"tokenizer": "bytes"}), source, task, progress)
 
 
 def _absolute(config: Config) -> Config:
@@ -133,15 +183,17 @@ def _absolute(config: Config) -> Config:
 
 def _refuse_unused(config: Config, code: Code) -> None:
     """A section that the user's own object replaces may not be set as well."""
-    replaced: dict[str, tuple[Section, set[str]]] = {
-        "model": (config.model, {"freeze", "save_frozen"}),
-        "data": (config.data, {"tokenizer", "shuffle", "seq_len"}),
-        "optimizer": (config.optimizer, {"groups"}),
-        "schedule": (config.schedule, set()),
+    still_used = {
+        "model": {"freeze", "save_frozen"},
+        "data": {"tokenizer", "shuffle", "seq_len"},
+        "task": set(),
+        "optimizer": {"groups"},
+        "schedule": set(),
     }
-    for name, (section, still_used) in replaced.items():
-        for key in section.model_dump(exclude_defaults=True, exclude=still_used):
-            if getattr(code, name) is not None:
+    defaults = Config(task=config.task).model_dump() | {"task": Config().task.model_dump()}
+    for name in (name for name in still_used if getattr(code, name) is not None):
+        for key, value in getattr(config, name).model_dump(exclude=still_used[name]).items():
+            if value != defaults[name][key]:
                 raise InputError(f"{name}.{key} would have no effect with your own {name}; leave it out.")
 
 
@@ -156,9 +208,13 @@ def open_tokenizer(config: Config, source: Source | None) -> Tokenizer | None:
 
 
 def choose_provider(
-    config: Config, code: Code, source: Source | None, vocab_size: int | None = None
+    config: Config, code: Code, source: Source | None, scores: bool, vocab_size: int | None = None
 ) -> ModelProvider:
-    return language_provider(config, source, vocab_size) if code.model is None else own_provider(code.model)
+    if code.model is None:
+        return language_provider(config, source, scores, vocab_size)
+    if scores:
+        raise InputError("A task that sets `scores` needs a [model], and not a model of your own.")
+    return own_provider(code.model)
 
 
 def _check_fit(config: Config, provider: LanguageModelProvider, needed: int) -> None:

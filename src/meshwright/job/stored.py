@@ -15,6 +15,7 @@ from meshwright.errors import InputError, RunError, check_version
 from meshwright.job.code import Code, load_code
 from meshwright.job.pinning import pin_source, recorded_implementation
 from meshwright.job.resolve import Resolved, choose_provider, open_tokenizer
+from meshwright.models.language.provider import GIVES_SCORES
 from meshwright.runtime.disk import flush
 from meshwright.weights.index import read_json, write_json
 from meshwright.weights.source import SIDE_FILES
@@ -93,7 +94,7 @@ def reopen(
     if checkpoint.trainer and checkpoint.trainer.own_model and code.model is None:
         raise InputError(f"The model of {path} was given to the Trainer in Python; name it as code.model.")
     config, opened = pin_source(config)
-    provider = choose_provider(config, code, opened)
+    provider = choose_provider(config, code, opened, GIVES_SCORES in checkpoint.run.identity)
     resolved = Resolved(config, provider, open_tokenizer(config, opened), code, from_user(None))
     require_same_model(resolved, checkpoint)
     return resolved

@@ -11,8 +11,8 @@ OverRanks = Callable[[Tensor], Tensor] | None
 """It turns each token's log-sum-exp of this rank's logits into that of all ranks'. None on one rank."""
 CrossEntropy = Callable[[Tensor, Tensor, OverRanks, bool], tuple[Tensor, Tensor | None]]
 """It takes logits [tokens, this rank's vocabulary], which it overwrites; targets, which may lie in another
-rank's vocabulary; and whether a gradient is wanted. It returns the summed loss of this rank's targets, and
-the gradient of all ranks' loss by these logits."""
+rank's vocabulary; and whether a gradient is wanted. It returns each token's loss, or 0 if the target is
+another rank's, and the gradient of all ranks' loss by these logits."""
 
 
 def in_place_cross_entropy(
@@ -28,7 +28,7 @@ def in_place_cross_entropy(
     log_sums = logits.exp_().sum(1, keepdim=True).log()
     if over_ranks is not None:
         log_sums = over_ranks((log_sums + highest)[:, 0])[:, None] - highest
-    loss = ((log_sums - picked) * is_mine).sum()
+    loss = ((log_sums - picked) * is_mine)[:, 0]
     if not wants_gradient:
         return loss, None
     return loss, logits.mul_((-log_sums).exp()).scatter_add_(1, targets, -is_mine).to(dtype)
@@ -52,7 +52,7 @@ def compiled_cross_entropy() -> CrossEntropy:
         log_sums = log_sums if over_ranks is None else over_ranks(log_sums)
         if wants_gradient:
             to_gradient(logits, targets, log_sums)
-        return ((log_sums - picked) * is_mine).sum(), logits if wants_gradient else None
+        return (log_sums - picked) * is_mine, logits if wants_gradient else None
 
     return cross_entropy
 

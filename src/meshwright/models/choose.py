@@ -30,18 +30,18 @@ def own_provider(model: object) -> ModelProvider:
 
 
 def language_provider(
-    config: Config, source: Source | None, vocab_size: int | None = None
+    config: Config, source: Source | None, scores: bool = False, vocab_size: int | None = None
 ) -> LanguageModelProvider:
     """A `vocab_size` stands in for that of a new model whose data has not been read yet."""
     changes, wanted = config.model.config, config.model.implementation
     if source is None and not changes:
         raise InputError("The job has no model: give model.source, or an architecture in [model.config].")
-    keys = model_keys(config, source)
+    keys, options = model_keys(config, source), replace(model_options(config), scores=scores)
     if source is None and vocab_size:
         keys.setdefault("vocab_size", vocab_size)
     if wanted != "transformers":
         try:
-            provider = DecoderProvider(keys, source, model_options(config))
+            provider = DecoderProvider(keys, source, options)
         except Unsupported as reason:
             if wanted == "builtin":
                 raise InputError(f"model.implementation='builtin' cannot run this model: {reason}.") from None
@@ -50,7 +50,7 @@ def language_provider(
         else:
             check_keys(changes, known_keys(provider.arch.model_type), provider.arch.model_type)
             return provider
-    return TransformersProvider(keys, source, model_options(config), changes)
+    return TransformersProvider(keys, source, options, changes)
 
 
 def transformers_outline(keys: dict[str, Any], config: Config, text_only: bool) -> Outline:

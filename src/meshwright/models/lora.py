@@ -44,7 +44,8 @@ class Adapted(nn.Module):
 def add_adapters(module: nn.Module, config: LoraConfig) -> list[str]:
     """Adapt the targeted layers of one stage and freeze all else but `also_train`. Return their names."""
     layers = targeted_layers(module, config)
-    trained = {id(weight) for name, weight in _weights(module).items() if _any_match(name, config.also_train)}
+    whole = trained_whole(module, config)
+    trained = {id(weight) for name, weight in _weights(module).items() if _any_match(name, whole)}
     for weight in module.parameters():
         weight.requires_grad_(weight.requires_grad and id(weight) in trained)
     for layer in layers.values():
@@ -60,6 +61,11 @@ def add_adapters(module: nn.Module, config: LoraConfig) -> list[str]:
             # Without a hook, it evaluates on a fast path that reads the weights and skips the adapters.
             block.register_forward_pre_hook(lambda *_: None)
     return list(layers)
+
+
+def trained_whole(module: nn.Module, config: LoraConfig) -> list[str]:
+    """The patterns of `also_train`, and of the weights that the model names in `always_trained`."""
+    return [*config.also_train, *getattr(module, "always_trained", ())]
 
 
 def check_patterns(config: LoraConfig, whole_model: nn.Module) -> None:
@@ -155,6 +161,8 @@ def _usable_layers(module: nn.Module) -> dict[str, nn.Module]:
         if (isinstance(layer, nn.Linear) or is_transposed(layer))
         and _any_match(name, patterns)
         and layer not in uncalled
+        and layer.weight is not None
+        and f"{name}.weight" not in getattr(module, "always_trained", ())
         and not is_adapter(f"{name}.weight")
     }
 

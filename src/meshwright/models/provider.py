@@ -139,6 +139,9 @@ class ModelProvider:
         """
         return inputs
 
+    def end_pass(self, stages: Sequence[nn.Module]) -> None:
+        """Called after the stages have run over a batch."""
+
     def count_step(self, stages: Sequence[nn.Module], runtime: Runtime) -> torch.Tensor | None:
         """Called on every rank after a step's backward. Returns numbers on the device, of one shape on all
         ranks, which travel with the step's totals and so need no read of their own."""

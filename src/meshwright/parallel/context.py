@@ -22,7 +22,7 @@ class TokenShare:
     q_bounds: np.ndarray
     k_bounds: np.ndarray
     keys: np.ndarray | None
-    """The places, among all ranks' places joined, that make up the spans' keys. None without cp."""
+    """The places, among all ranks' places joined, that make up the spans' keys. None if they are in order."""
     places: np.ndarray
     """Each token's place among all ranks' places joined."""
 
@@ -32,11 +32,16 @@ def share_size(tokens: int, ranks: int, multiple: int) -> int:
     return max(-(-tokens // (ranks * multiple)), 1) * multiple
 
 
-def share_tokens(lengths: np.ndarray, axis: Axis, multiple: int) -> TokenShare:
-    """Divide documents of these `lengths` among the ranks. Each rank's padding is one more document."""
+def share_tokens(
+    lengths: np.ndarray, axis: Axis, multiple: int, prefixes: np.ndarray | None = None
+) -> TokenShare:
+    """Divide documents of these `lengths` among the ranks. Each rank's padding is one more document.
+
+    `prefixes` [documents, 2] holds the start and the length of earlier tokens that a document continues.
+    """
     total = int(lengths.sum())
     size = share_size(total, axis.size, multiple)
-    if axis.size == 1:
+    if axis.size == 1 and prefixes is None:
         bounds = _bounds(np.append(lengths, size - total))
         return TokenShare(size, np.arange(total), bounds, bounds, None, np.arange(total))
 
@@ -44,7 +49,8 @@ def share_tokens(lengths: np.ndarray, axis: Axis, multiple: int) -> TokenShare:
     ends = np.cumsum(lengths)[:, None]
     starts, ranks = ends - lengths[:, None], np.arange(axis.size)
     quota = (ends - ranks - 1) // axis.size - (starts - ranks - 1) // axis.size  # [documents, ranks]
-    front, back = quota // 2, quota - quota // 2
+    front = quota // 2 if axis.size > 1 else quota
+    back = quota - front
     piece_sizes = np.stack([front, back], axis=1)  # [documents, 2, ranks]
     piece_starts = np.stack([starts + front.cumsum(1) - front, ends - back.cumsum(1)], axis=1)
 
@@ -53,15 +59,19 @@ def share_tokens(lengths: np.ndarray, axis: Axis, multiple: int) -> TokenShare:
     for rank, tokens in enumerate(held):
         places[tokens] = rank * size + np.arange(len(tokens))
 
-    sizes, key_starts = piece_sizes[..., axis.rank].ravel(), starts.repeat(2)
-    key_sizes = np.where(sizes > 0, piece_starts[..., axis.rank].ravel() + sizes - key_starts, 0)
+    # A piece sees two runs of keys: its document's prefix, and the document up to the piece's end.
+    sizes, own = piece_sizes[..., axis.rank].ravel(), starts.repeat(2)
+    before = np.zeros((len(own), 2), np.int64) if prefixes is None else prefixes.repeat(2, axis=0)
+    key_starts = np.stack([before[:, 0], own], axis=1)
+    key_sizes = np.stack([before[:, 1], piece_starts[..., axis.rank].ravel() + sizes - own], axis=1)
+    key_sizes[sizes == 0] = 0
     padding = np.arange(len(held[axis.rank]), size)
     return TokenShare(
         size,
         held[axis.rank],
         _bounds(np.append(sizes, len(padding))),
-        _bounds(np.append(key_sizes, len(padding))),
-        np.concatenate([places[ranges(key_starts, key_sizes)], axis.rank * size + padding]),
+        _bounds(np.append(key_sizes.sum(1), len(padding))),
+        np.concatenate([places[ranges(key_starts.ravel(), key_sizes.ravel())], axis.rank * size + padding]),
         places,
     )
 

@@ -1,15 +1,19 @@
-"""The output layer and cross-entropy in one, a chunk of tokens at a time, so that all logits never exist."""
+"""The output layer and a loss in one, a chunk of tokens at a time, so that all logits never exist.
 
-from collections.abc import Callable
+The vocabulary may be split over an axis. A rank's loss is then its part of the whole, and its gradient that
+of the whole loss by its own logits.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from meshwright.config.task import Divergence
 from meshwright.kernels.choose import Kernels
-from meshwright.kernels.cross_entropy import log_probs_of
+from meshwright.kernels.divergence import divergence
 from meshwright.parallel.collectives import gather_over, sum_over
 from meshwright.runtime.mesh import Axis
 from meshwright.runtime.private import map_tensors
@@ -29,80 +33,148 @@ class OutputLayer(NamedTuple):
         logits = logits if self.bias is None else logits + self.bias
         return logits if self.cap is None else (logits / self.cap).tanh() * self.cap
 
-
-def cross_entropy_sum(
-    hidden: Tensor, layer: OutputLayer, targets: Tensor, kernels: Kernels, axis: Axis, first: int = 0
-) -> Tensor:
-    """The summed loss of `hidden` [tokens, hidden], on every rank of `axis`.
-
-    Each rank's `layer` holds the vocabulary from `first` on. The caller leaves out the ignored tokens.
-    """
-    if not torch.is_grad_enabled():
-        hidden, layer = map_tensors(Tensor.detach, (hidden, layer))
-    return sum_over(_ChunkedLoss.apply(hidden, *layer, targets - first, kernels, axis), axis)
+    def rows(self, start: int, stop: int) -> "OutputLayer":
+        """The layer for a part of its vocabulary."""
+        if (start, stop) == (0, len(self.weight)):
+            return self
+        return OutputLayer(
+            self.weight[start:stop], None if self.bias is None else self.bias[start:stop], self.cap
+        )
 
 
-class _ChunkedLoss(torch.autograd.Function):
-    """It computes the gradients during forward, while a chunk's logits are at hand.
+class ChunkLoss(NamedTuple):
+    function: Callable[[Tensor, slice, bool], tuple[Tensor, Tensor | None]]
+    """It takes a chunk's logits, which it overwrites; which tokens they are of; and whether their gradient
+    is wanted. It returns each token's loss, and that gradient."""
+    tokens: int
+    """How many tokens a chunk has."""
 
-    Its value is this rank's part of the loss, and its gradient that of the whole loss by this rank's logits.
-    """
+
+def cross_entropy_loss(targets: Tensor, kernels: Kernels, axis: Axis, first: int = 0) -> ChunkLoss:
+    """This rank holds the vocabulary from `first` on. The caller leaves out the ignored tokens."""
+    targets = targets - first
+    over_ranks = None if axis.size == 1 else lambda mine: gather_over(mine[None], axis).logsumexp(0)
+    return ChunkLoss(
+        lambda logits, chunk, wanted: kernels.cross_entropy(logits, targets[chunk], over_ranks, wanted),
+        kernels.loss_chunk,
+    )
+
+
+def divergence_loss(
+    teacher: Callable[[slice], Tensor], kind: Divergence, temperature: float, kernels: Kernels, axis: Axis
+) -> ChunkLoss:
+    """`teacher` gives new logits for a chunk of the tokens, over this rank's vocabulary."""
+
+    def function(logits: Tensor, chunk: slice, wanted: bool) -> tuple[Tensor, Tensor | None]:
+        return divergence(
+            logits, teacher(chunk), kind, temperature, lambda x: gather_over(x[None], axis), wanted
+        )
+
+    return ChunkLoss(function, max(kernels.loss_chunk // 4, 1))  # It holds several copies in float32.
+
+
+def summed_loss(hidden: Tensor, layer: OutputLayer, loss: ChunkLoss, kernels: Kernels, axis: Axis) -> Tensor:
+    """The summed loss of `hidden` [tokens, hidden], on every rank of `axis`."""
+    hidden, layer = _as_needed(hidden, layer)
+    return sum_over(_SummedLoss.apply(hidden, *layer, loss, kernels), axis)
+
+
+def token_losses(hidden: Tensor, layer: OutputLayer, loss: ChunkLoss, kernels: Kernels, axis: Axis) -> Tensor:
+    """Each token's loss, on every rank of `axis`."""
+    hidden, layer = _as_needed(hidden, layer)
+    return sum_over(_TokenLosses.apply(hidden, *layer, loss, kernels), axis)
+
+
+def summed_loss_of_logits(logits: Tensor, loss: ChunkLoss) -> Tensor:
+    """The summed loss for a model that has computed all its logits itself."""
+    values, gradient = loss.function(logits.detach().clone(), slice(None), logits.requires_grad)
+    return values.sum() + (0 if gradient is None else ((logits - logits.detach()) * gradient).sum())
+
+
+def _as_needed(hidden: Tensor, layer: OutputLayer) -> tuple[Tensor, OutputLayer]:
+    """A custom function is told that a weight needs its gradient even when gradients are off."""
+    return (hidden, layer) if torch.is_grad_enabled() else map_tensors(Tensor.detach, (hidden, layer))
+
+
+def _sweep(
+    hidden: Tensor,
+    layer: OutputLayer,
+    loss: ChunkLoss,
+    kernels: Kernels,
+    wanted: Sequence[bool],
+    scales: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Each token's loss, and the `wanted` gradients of Σ loss·scale by `hidden`, the weight and the bias."""
+    weight, bias, cap = layer
+    grad_hidden, grad_weight = torch.empty_like(hidden) if wanted[0] else None, None
+    grad_bias = weight.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
+    values = [hidden.new_empty(0, dtype=torch.float32)]
+    for start in range(0, len(hidden), loss.tokens):
+        chunk = slice(start, start + loss.tokens)
+        logits = kernels.matmul(hidden[chunk], weight.T)
+        if bias is not None:
+            logits += bias
+        squashed = None
+        if cap is not None:
+            squashed = logits.div_(cap).tanh_()
+            logits = squashed * cap
+        part, grad = loss.function(logits, chunk, any(wanted))
+        del logits
+        values.append(part)
+        if grad is not None and scales is not None:
+            grad.mul_(scales[chunk, None])
+        if grad is not None and squashed is not None:
+            grad.addcmul_(grad, squashed.square_(), value=-1)
+        if grad is not None and grad_hidden is not None:
+            grad_hidden[chunk] = kernels.matmul(grad, weight)
+        if grad is not None and wanted[1]:
+            grad_weight = kernels.add_product(grad_weight, grad.T, hidden[chunk])
+        if grad is not None and grad_bias is not None:
+            grad_bias += grad.sum(0, dtype=torch.float32)
+        del grad, squashed  # Or two chunks' logits would exist at once.
+    if wanted[1]:
+        grad_weight = torch.zeros_like(weight) if grad_weight is None else grad_weight.to(weight.dtype)
+    return torch.cat(values), [grad_hidden, grad_weight, grad_bias]
+
+
+class _SummedLoss(torch.autograd.Function):
+    """It computes the gradients during forward, while a chunk's logits are at hand."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        cap: float | None,
-        targets: Tensor,
-        kernels: Kernels,
-        axis: Axis,
-    ) -> Tensor:
-        wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        grad_hidden = torch.empty_like(hidden) if wants_hidden else None
-        grad_weight = None
-        grad_bias = weight.new_zeros(len(weight), dtype=torch.float32) if wants_bias else None
-        loss = hidden.new_zeros((), dtype=torch.float32)
-        over_ranks = None if axis.size == 1 else lambda mine: gather_over(mine[None], axis).logsumexp(0)
-        for start in range(0, len(hidden), kernels.loss_chunk):
-            chunk = slice(start, start + kernels.loss_chunk)
-            logits = kernels.matmul(hidden[chunk], weight.T)
-            if bias is not None:
-                logits += bias
-            squashed = None
-            if cap is not None:
-                squashed = logits.div_(cap).tanh_()
-                logits = squashed * cap
-            part, grad = kernels.cross_entropy(logits, targets[chunk], over_ranks, any(ctx.needs_input_grad))
-            del logits
-            loss += part
-            if grad is not None and squashed is not None:
-                grad.addcmul_(grad, squashed.square_(), value=-1)
-            if grad is not None and grad_hidden is not None:
-                grad_hidden[chunk] = kernels.matmul(grad, weight)
-            if grad is not None and wants_weight:
-                grad_weight = kernels.add_product(grad_weight, grad.T, hidden[chunk])
-            if grad is not None and grad_bias is not None:
-                grad_bias += grad.sum(0, dtype=torch.float32)
-            del grad, squashed  # Or two chunks' logits would exist at once.
-        if wants_weight:
-            grad_weight = torch.zeros_like(weight) if grad_weight is None else grad_weight.to(weight.dtype)
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
-        return loss
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, cap: Any, *how: Any) -> Tensor:
+        loss, kernels = how
+        values, grads = _sweep(
+            hidden, OutputLayer(weight, bias, cap), loss, kernels, ctx.needs_input_grad[:3]
+        )
+        ctx.save_for_backward(*grads)
+        return values.sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         # Never in place: zero-bubble schedules call this twice.
         grads = [None if grad is None else grad * scale for grad in ctx.saved_tensors]
-        return *grads, None, None, None, None
+        return *grads, None, None, None
 
 
-def token_log_probs(hidden: Tensor, layer: OutputLayer, targets: Tensor, kernels: Kernels) -> Tensor:
-    """Each target's log-probability. Backward computes each chunk's logits again."""
+class _TokenLosses(torch.autograd.Function):
+    """Only backward learns how much each token counts, so it computes the logits again for a trained layer.
 
-    def of_chunk(hidden: Tensor, targets: Tensor, *parts: Any) -> Tensor:
-        return log_probs_of(OutputLayer(*parts).logits(hidden, kernels.linear), targets)
+    With a frozen layer, a token's gradient is computed during forward, and scaled later.
+    """
 
-    chunks = zip(hidden.split(kernels.loss_chunk), targets.split(kernels.loss_chunk), strict=True)
-    return torch.cat([checkpoint(of_chunk, part, ids, *layer, use_reentrant=False) for part, ids in chunks])
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, cap: Any, *how: Any) -> Tensor:
+        loss, kernels = ctx.how = how
+        ctx.cap, ctx.is_trained = cap, any(ctx.needs_input_grad[1:3])
+        wanted = ctx.needs_input_grad[0] and not ctx.is_trained, False, False
+        values, grads = _sweep(hidden, OutputLayer(weight, bias, cap), loss, kernels, wanted)
+        ctx.save_for_backward(*(hidden, weight, bias) if ctx.is_trained else grads)
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
+        (first, weight, bias), (loss, kernels) = ctx.saved_tensors, ctx.how
+        if not ctx.is_trained:
+            return (first * scales[:, None]).to(first.dtype), None, None, None, None, None
+        layer = OutputLayer(weight, bias, ctx.cap)
+        return *_sweep(first, layer, loss, kernels, ctx.needs_input_grad[:3], scales)[1], None, None, None

@@ -140,16 +140,23 @@ class Pipeline:
                         self._send(carried, self._layout.rank_of_stage(stage + 1))
         return shapes
 
+    def _header_route(self, rank: int) -> tuple[int, dict[str, Any]]:
+        """Shapes go from host to host if they can, since reading them from a device would wait for it."""
+        host = self._runtime.host_group
+        assert self._group is not None
+        route = {"group": host, "device": torch.device("cpu")} if host else {"device": self._runtime.device}
+        return dist.get_global_rank(self._group, rank), {"group": self._group} | route
+
     def _send(self, tensors: tuple[Tensor, ...], rank: int) -> None:
-        dist.send_object_list(
-            [_shapes(tensors)], group=self._group, group_dst=rank, device=self._runtime.device
-        )
+        peer, route = self._header_route(rank)
+        dist.send_object_list([_shapes(tensors)], peer, **route)
         for tensor in tensors:
             dist.send(tensor.contiguous(), group=self._group, group_dst=rank)
 
     def _receive(self, rank: int) -> tuple[Tensor, ...]:
         header: list[Any] = [None]
-        dist.recv_object_list(header, group=self._group, group_src=rank, device=self._runtime.device)
+        peer, route = self._header_route(rank)
+        dist.recv_object_list(header, peer, **route)
         tensors = tuple(
             torch.empty(shape, dtype=dtype, device=self._runtime.device) for shape, dtype in header[0]
         )

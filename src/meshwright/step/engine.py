@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.profiler import record_function
 
 from meshwright.config.batches import plan_batches
 from meshwright.data.batches.datasets import Datasets
@@ -15,15 +14,14 @@ from meshwright.data.batches.loader import Batch, Loader, map_batch, training_in
 from meshwright.data.batches.order import DataOrder, Position
 from meshwright.errors import InputError
 from meshwright.job.build import build_model
-from meshwright.job.frozen import build_reference
-from meshwright.job.resolve import Resolved, default_task
+from meshwright.job.resolve import Resolved
 from meshwright.observe.metrics import MetricSet
 from meshwright.optim.norm import sum_of_squares
 from meshwright.optim.optimizers import Optimizers
 from meshwright.parallel.parameters import gradient_of
-from meshwright.parallel.pipeline import Pipeline
 from meshwright.runtime.session import Runtime
-from meshwright.step.executor import Executor
+from meshwright.step.executor import Executor, MakePipeline, real_pipeline
+from meshwright.step.passes import Passes
 from meshwright.step.task_calls import Outcome, TaskCalls
 from meshwright.step.totals import DeviceTotals, Totals
 from meshwright.tasks.task import Context, Mode, Task
@@ -44,11 +42,11 @@ class Engine:
     """It trains the job's model a step at a time. Every method is a collective call."""
 
     def __init__(
-        self, resolved: Resolved, runtime: Runtime, make_pipeline: Callable[..., Pipeline] = Pipeline
+        self, resolved: Resolved, runtime: Runtime, make_pipeline: MakePipeline = real_pipeline
     ) -> None:
         self.resolved, self.config, self.runtime = resolved, resolved.config, runtime
         code, train = resolved.code, self.config.train
-        self.task: Task = default_task(resolved) if code.task is None else code.task
+        self.task: Task = resolved.task
         self.plan = plan_batches(train.global_batch_size, train.micro_batch_size, runtime.layout)
         self.model = build_model(resolved, runtime)
         with runtime.raise_on_all_ranks():
@@ -57,10 +55,7 @@ class Engine:
                 stages, self.config, runtime, resolved.total_steps, code.optimizer, code.schedule
             )
         self.executor = Executor(self.model, runtime, make_pipeline, train.recompute)
-        self._reference = self.reference_origin = None
-        if type(self.task).reference is not Task.reference:
-            frozen, self.reference_origin = build_reference(resolved, runtime)
-            self._reference = Executor(frozen, runtime, make_pipeline)
+        self.passes = Passes(resolved, self.executor, runtime, make_pipeline)
         self.metrics = MetricSet(self.task.metrics(), runtime.device)
         self._buffers_before: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.progress = Progress((0,) * len(resolved.datasets.sources))
@@ -97,9 +92,7 @@ class Engine:
         count = len(batch.micro_batches)
         with torch.set_grad_enabled(mode == "train"):
             calls.before_batch()
-            if self._reference is not None:
-                with record_function("reference"):
-                    self._reference.forward(partial(calls.reference, self._reference.model), count)
+            self.passes.run(calls, count)
             if mode == "train":
                 call_stage = partial(calls.call_stage, self.model)
                 self.executor.train(calls.forward, call_stage, count, partial(self._shapes, batch))

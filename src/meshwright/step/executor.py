@@ -11,17 +11,23 @@ from meshwright.parallel.fsdp import reshard
 from meshwright.parallel.pipeline import Pipeline, Run
 from meshwright.runtime.session import Runtime
 
+MakePipeline = Callable[[Model, Runtime, bool], Pipeline]
+
+
+def real_pipeline(model: Model, runtime: Runtime, split_backward: bool) -> Pipeline:
+    return Pipeline(model.stages, runtime, split_backward)
+
 
 class Executor:
     """Training, evaluation and a frozen model's passes all go through one of these."""
 
     def __init__(
-        self, model: Model, runtime: Runtime, make_pipeline: Callable[..., Pipeline], recompute: str = "none"
+        self, model: Model, runtime: Runtime, make_pipeline: MakePipeline, recompute: str = "none"
     ) -> None:
         self.model, self._last_stage = model, runtime.layout.stage_count - 1
         # A backward in two parts would recompute, or run a compiled graph, once for each part.
         splits = recompute == "none" and not model.compiled and model.provider.splits_backward
-        self.pipeline = make_pipeline(model.stages, runtime, splits)
+        self.pipeline = make_pipeline(model, runtime, splits)
 
     def forward(self, run: Run, count: int) -> None:
         """Forward alone, in `eval` mode and without gradients."""
@@ -29,6 +35,7 @@ class Executor:
             self.pipeline.forward(run, count)
         for stage in self.model.stages.values():
             reshard(stage)
+        self.model.provider.end_pass(list(self.model.stages.values()))
 
     def train(self, run: Run, call_stage: Run, count: int, shapes: Callable[[], Hashable]) -> None:
         """Forward and backward. A pipeline uses `call_stage` to learn its activations' shapes."""
@@ -38,6 +45,7 @@ class Executor:
                 return None if stage == self._last_stage else call_stage(stage, index, carried)
 
         self.pipeline.train(run, probe, count, shapes)
+        self.model.provider.end_pass(list(self.model.stages.values()))
 
     @contextmanager
     def _in_eval_mode(self) -> Iterator[None]:

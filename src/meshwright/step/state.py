@@ -72,6 +72,7 @@ def restore(engine: Engine, start: Start | None) -> None:
     fill_rest(
         engine.model, engine.config.train.seed, engine.runtime, have, start.checkpoint if start else None
     )
+    engine.passes.fill()
 
 
 def whole_weights(model: Model, runtime: Runtime) -> dict[str, torch.Tensor]:

@@ -1,6 +1,6 @@
 """The calls into the task and the stages for one batch, each with its own seed and its own rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from meshwright.runtime.session import Runtime
 from meshwright.runtime.transfer import upload
 from meshwright.step.totals import LossSums
 from meshwright.step.weighing import weigh
-from meshwright.tasks.task import Context, Loss, Task
+from meshwright.tasks.task import Context, Loss, Pass, Task
 
 
 def reports_loss(runtime: Runtime) -> bool:
@@ -38,7 +38,7 @@ class Outcome:
 
 
 class TaskCalls:
-    """It lives for one batch. An executor calls `forward`, `reference` and `call_stage`."""
+    """It lives for one batch. An executor calls `forward`, `forward_pass` and `call_stage`."""
 
     def __init__(
         self, task: Task, model: Model, batch: Batch, whole: Context, metrics: MetricSet, seed: int
@@ -48,7 +48,11 @@ class TaskCalls:
         self._whole, self._metrics, self._seed, self._runtime = whole, metrics, seed, whole.runtime
         self._last_stage, self._reports = whole.runtime.layout.stage_count - 1, reports_loss(whole.runtime)
         self._data = map_batch(lambda tensor: upload(tensor, self._runtime.device), batch.data)
-        self._micro_batches: dict[int, tuple[Any, Context, Any]] = {}
+        self._micro_batches: dict[int, tuple[Any, Context]] = {}
+        self._inputs: dict[tuple[int, Any], Any] = {}
+        """The task's inputs, by the micro-batch and the function that made them."""
+        self._prepared: dict[tuple[int, Any, int], Any] = {}
+        """The same as each model's provider prepared them."""
         self._given: list[dict[str, Any]] = []
         """The scratch that each micro-batch starts with."""
         self.outcome = Outcome(LossSums.zeros(self._runtime.device))
@@ -59,11 +63,25 @@ class TaskCalls:
             self.outcome.tokens = int(real.sum() if tokens is None else tokens[real].sum())
         self._enter(None, "batch")
         self._task.before_batch(self._data, self._whole)
-        scratch, total = self._whole.scratch, self._batch.size
-        cut = {key: value for key, value in scratch.items() if holds_tensors(value)}
-        self._given = [
-            scratch | take_rows(cut, m.rows, total, strict=False) for m in self._batch.micro_batches
-        ]
+        self._given = self._dealt(self._whole.scratch)
+
+    def _dealt(self, scratch: dict[str, Any]) -> list[dict[str, Any]]:
+        """Each micro-batch's part of the whole batch's values."""
+        cut, total = {key: value for key, value in scratch.items() if holds_tensors(value)}, self._batch.size
+        return [scratch | take_rows(cut, m.rows, total, strict=False) for m in self._batch.micro_batches]
+
+    def after_passes(self) -> None:
+        if self._last_stage not in self._model.stages:
+            return
+        contexts = [self._micro_batch(index)[1] for index in range(len(self._given))]
+        sizes, before = [m.size for m in self._batch.micro_batches], dict(self._whole.scratch)
+        self._whole.kept = {name: _join([c.kept[name] for c in contexts], sizes) for name in contexts[0].kept}
+        self._enter(None, "passes")
+        self._task.after_passes(self._data, self._whole)
+        assigned = {k: v for k, v in self._whole.scratch.items() if k not in before or v is not before[k]}
+        for context, given, values in zip(contexts, self._given, self._dealt(assigned), strict=True):
+            context.scratch |= values
+            given |= values
 
     def after_batch(self) -> None:
         if self._last_stage in self._model.stages:
@@ -79,6 +97,9 @@ class TaskCalls:
                 self._whole.scratch[key] = _join([scratch.get(key) for scratch in scratches], sizes)
             self._enter(None, "after")
             self._task.after_batch(self._data, self._whole)
+        # A pipeline's stages refer to this object until the next step, and a pass may have kept much.
+        for values in (self._micro_batches, self._inputs, self._prepared, self._whole.kept):
+            values.clear()
 
     def _enter(self, index: int | None, place: int | str) -> None:
         """Seed the generators, alike on tp and cp peers, and tell the metrics which rows are real.
@@ -91,39 +112,52 @@ class TaskCalls:
         parts = self._whole.mode, self._whole.step, self._batch.indices.first, self._runtime.mesh.dp.rank
         seed_torch(self._runtime.device, self._seed, *parts, -1 if index is None else index, place)
 
-    def _prepared(self, index: int) -> tuple[Any, Context, Any]:
-        """A micro-batch's rows, its context and the model's inputs, which are made on first use."""
+    def _micro_batch(self, index: int) -> tuple[Any, Context]:
+        """A micro-batch's rows and its context, which are made on first use."""
         if index not in self._micro_batches:
             rows, total, whole = self._batch.micro_batches[index].rows, self._batch.size, self._whole
             data, host = take_rows(self._data, rows, total), take_rows(whole.host, rows, total)
-            scratch = dict(self._given[index])
-            context = replace(whole, host=host, _real=self._batch.real[rows], scratch=scratch, saw_real=False)
-            self._enter(index, "inputs")
-            with torch.set_grad_enabled(whole.mode == "train"):
-                inputs = map_batch(self._cast, self._task.inputs(data, context))
-                earlier = self._batch.micro_batches[index].prepared
-                inputs = self._model.provider.prepare_inputs(inputs, self._runtime, earlier)
-            self._micro_batches[index] = data, context, inputs
+            context = replace(whole, host=host, _real=self._batch.real[rows], saw_real=False, _is_whole=False)
+            context.scratch, context.kept = dict(self._given[index]), {}
+            self._micro_batches[index] = data, context
         return self._micro_batches[index]
+
+    def _inputs_of(self, model: Model, index: int, make: Callable[..., Any] | None) -> Any:
+        """What the model's stages are called with. `make` is called once for a micro-batch."""
+        if (index, make) not in self._inputs:
+            self._enter(index, "inputs")
+            with torch.set_grad_enabled(self._whole.mode == "train"):
+                inputs = (make or self._task.inputs)(*self._micro_batch(index))
+                self._inputs[index, make] = map_batch(self._cast, inputs)
+        if (key := (index, make, id(model.provider))) not in self._prepared:
+            inputs, earlier = self._inputs[index, make], self._batch.micro_batches[index].prepared
+            with torch.set_grad_enabled(self._whole.mode == "train"):
+                self._prepared[key] = model.provider.prepare_inputs(inputs, self._runtime, earlier)
+        return self._prepared[key]
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._runtime.dtype) if tensor.is_floating_point() else tensor
 
-    def call_stage(self, model: Model, stage: int, index: int, carried: tuple[Tensor, ...]) -> Any:
-        inputs = self._prepared(index)[2]
+    def call_stage(
+        self, model: Model, stage: int, index: int, carried: tuple[Tensor, ...], make: Any = None
+    ) -> Any:
+        inputs = self._inputs_of(model, index, make)
         keywords = inputs if isinstance(inputs, Mapping) else {}
         positional = () if keywords is inputs else inputs if isinstance(inputs, tuple | list) else (inputs,)
         self._enter(index, stage)
         with record_function("forward"):
             return model.stages[stage](*(carried if stage else positional), **keywords)
 
-    def reference(self, model: Model, stage: int, index: int, carried: tuple[Tensor, ...]) -> Any:
-        """Run one stage of the reference model, and give the last stage's outputs to the task."""
-        outputs = self.call_stage(model, stage, index, carried)
+    def forward_pass(
+        self, name: str, run: Pass, model: Model, stage: int, index: int, carried: tuple[Tensor, ...]
+    ) -> Any:
+        """Run one stage of a pass's model, and give the last stage's outputs to the task."""
+        outputs = self.call_stage(model, stage, index, carried, run.inputs)
         if stage == self._last_stage:
-            data, context, _ = self._prepared(index)
-            self._enter(index, "reference")
-            context.reference = self._task.reference(outputs, data, context)
+            data, context = self._micro_batch(index)
+            self._enter(index, name)
+            context.kept[name] = run.keep(outputs, data, context)
+            context.reference = context.kept.get("reference")
         return outputs
 
     def forward(self, stage: int, index: int, carried: tuple[Tensor, ...]) -> Any:
@@ -131,7 +165,7 @@ class TaskCalls:
         outputs = self.call_stage(self._model, stage, index, carried)
         if stage != self._last_stage:
             return outputs
-        data, context, _ = self._prepared(index)
+        data, context = self._micro_batch(index)
         micro_batch = self._batch.micro_batches[index]
         self._enter(index, "loss")
         if context.mode == "predict":

@@ -35,10 +35,10 @@ class LanguageTask(Task):
             if "position_ids" in inputs:
                 ignored = ignored | (inputs["position_ids"] == 0)
             inputs["targets"] = targets = labels * 0 + IGNORE
-            targets[:, :-1] = labels[:, 1:]
-            targets[:, :-1][ignored[:, 1:]] = IGNORE
+            targets[..., :-1] = labels[..., 1:]
+            targets[..., :-1][ignored[..., 1:]] = IGNORE
         inputs["targets"][mask == 0] = IGNORE
-        context.scratch["supervised"] = (inputs["targets"] != IGNORE).sum(1)
+        context.scratch["supervised"] = (inputs["targets"] != IGNORE).sum(-1)
         return inputs | {"output": "logprobs"} if context.mode == "predict" else inputs
 
     def loss(self, outputs: Any, batch: Any, context: Context) -> Loss:

@@ -1,11 +1,13 @@
 """What is learned: how a batch becomes the model's inputs, and its outputs a loss."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
+from meshwright.config.task import RowKind
 from meshwright.errors import InputError
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.transfer import upload
@@ -25,9 +27,30 @@ class Loss:
     """A second term with the shape and weight of `value`. It is minimised too, and logged as `aux_loss`."""
 
 
+@dataclass(frozen=True)
+class Frozen:
+    """A model that is never trained, and is split like the one that is."""
+
+    source: str | None = None
+    """A Hub id or a folder. None stands for the trained model as the run began."""
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A forward pass over each batch, in `eval` mode and without gradients, before any loss."""
+
+    keep: Callable[[Any, Any, "Context"], Any]
+    """It is called like `Task.loss`, and `context.kept` holds its result under the pass's name."""
+    model: Frozen | None = Frozen()
+    """None stands for the trained model as it is now."""
+    inputs: Callable[[Any, "Context"], Any] | None = None
+    """It replaces `Task.inputs` in this pass."""
+
+
 @dataclass(eq=False)
 class Context:
-    """What a task sees of the run, for one micro-batch; in `before_batch` and `after_batch`, for all."""
+    """What a task sees of the run, for one micro-batch; in the methods that get a whole batch, for all."""
 
     step: int
     """The step, counted from 1. During an evaluation it is the last step taken."""
@@ -44,6 +67,9 @@ class Context:
     micro-batch, and what the micro-batches add is joined again for `after_batch`."""
     reference: Any = None
     """What `Task.reference` kept of this micro-batch."""
+    kept: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """What each `Pass` kept, on the ranks that hold the last stage."""
+    _is_whole: bool = field(default=True, repr=False, kw_only=True)
     saw_real: bool = field(default=False, repr=False)
     """Whether the task has read `real` or `real_rows` for this micro-batch. If it has not, a loss that is one
     number must include any filler rows, and is refused."""
@@ -60,9 +86,32 @@ class Context:
         self.saw_real = True
         return int(self._real.sum())
 
+    def global_mean(self, values: Tensor) -> Tensor:
+        """The mean over the global batch's samples of `values`, which have an entry for each of this rank's.
+
+        It has no gradient. It is a collective call that does not wait for the device.
+        """
+        if not self._is_whole or values.shape[:1] != self._real.shape:
+            raise InputError(
+                "global_mean takes one entry for each row of the batch, in before_batch, after_passes or "
+                "after_batch."
+            )
+        values = upload(values.detach(), self.runtime.device).double()
+        real = self.real.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+        sums = torch.stack([torch.where(real, values, 0).sum(0), real.sum(0)])
+        total, count = self.runtime.all_reduce(sums, "sum", "dp")
+        return (total / count).float()
+
 
 class Task:
     """Subclass `Task` and define `loss`. A task never needs to know the layout."""
+
+    rows: RowKind = "documents"
+    """What the built-in data is read as: `documents`, `pairs` or `labelled` rows."""
+    dropout = True
+    """False turns the model's dropout off, as a comparison with a frozen model needs."""
+    scores = False
+    """True replaces a language model's output layer by one that gives a score for each token."""
 
     def inputs(self, batch: Any, context: Context) -> Any:
         """The model's arguments, as a dict, a tuple or one tensor. By default they are the batch.
@@ -85,6 +134,16 @@ class Task:
         It is called with that copy's outputs, and `loss` finds what it returns in `context.reference`.
         """
         return outputs
+
+    def passes(self) -> dict[str, Pass]:
+        """The passes that run over each batch, in this order. `reference` is a short way to define one."""
+        return {} if type(self).reference is Task.reference else {"reference": Pass(self.reference)}
+
+    def after_passes(self, batch: Any, context: Context) -> None:
+        """It is called between the passes and the losses, on the ranks that hold the last stage.
+
+        It gets this rank's whole share of the step, and what it puts into `context.scratch` reaches `loss`.
+        """
 
     def metrics(self) -> Any:
         """New `Metric`s in a tree of dicts and lists. Training and each evaluation get their own."""

@@ -39,6 +39,8 @@ def generate(
     """What the model of a run or a checkpoint writes after `prompt`."""
     checkpoint = find_checkpoint(path)
     resolved = reopen(path, checkpoint, source, train={"compile": False, "recompute": "none", "float8": None})
+    if resolved.language and resolved.language.options.scores:
+        raise InputError(f"{path} holds a reward model, which gives scores and cannot write text.")
     if (tokenizer := resolved.tokenizer) is None:
         raise InputError(f"{path} was trained without a tokenizer, so it cannot read a prompt.")
     config = without_masters(resolved.config)

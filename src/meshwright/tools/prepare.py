@@ -4,7 +4,9 @@ import itertools
 
 import numpy as np
 
-from meshwright.data.corpus.corpus import Corpus, Sequences
+from meshwright.data.corpus.answers import Answer, answer_of, stored_answers
+from meshwright.data.corpus.corpus import Corpus, Samples
+from meshwright.data.corpus.sequences import Arrays
 from meshwright.data.corpus.store import Store
 from meshwright.data.progress import printable
 from meshwright.data.read.rows import IGNORE
@@ -33,51 +35,71 @@ def report_corpus(corpus: Corpus, tokenizer: Tokenizer | None, row: int | None =
             lines.append(f"Not used: {', '.join(store.remarks.unused)}.")
         if lines:
             print(printable("\n  ".join([f"\n{store.name}:", *lines])))
+    for name, _, samples in sets:
+        if samples.stats.equal:
+            cause = "the two answers are equal, or become equal when cut"
+            print(printable(f"\n{name}: {samples.stats.equal:,} of the rows are dropped because {cause}."))
     if row is not None:
         _show_row(corpus, row, tokenizer)
         return
     name, _, sequences = sets[0]
     print(printable(f"\nAn example from {name}, with its supervised part in [[ ]]:\n"))
-    print(printable(_example(sequences, tokenizer)))
+    sample = sequences[0]
+    if corpus.kind == "documents":
+        texts = [_first_document(sample)]
+    elif corpus.kind == "pairs":
+        rows = ("input_ids", "attention_mask", "targets")
+        texts = [answer_of({key: sample[key][side] for key in rows}) for side in range(2)]
+    else:
+        texts = [answer_of(sample)]
+    _print_texts(texts, _titles(corpus, sample.get("label")), tokenizer, short=True)
 
 
-def _counts(sequences: Sequences) -> tuple[str, ...]:
+def _counts(sequences: Samples) -> tuple[str, ...]:
     stats = sequences.stats
     return (
         f"{stats.documents:,}",
         f"{stats.tokens:,}",
         f"{stats.supervised_tokens / stats.tokens:.1%}",
         f"{len(sequences):,}",
-        f"{stats.tokens / (len(sequences) * sequences.seq_len):.1%}",
+        f"{stats.tokens / (len(sequences) * sequences.sequences_per_sample * sequences.seq_len):.1%}",
         f"{stats.truncated:,}",
         f"{stats.dropped:,}",
     )
 
 
-def _example(sequences: Sequences, tokenizer: Tokenizer | None) -> str:
-    """The first document of the first sequence, in runs of tokens that are or are not learned."""
-    sequence = sequences[0]
+def _first_document(sequence: Arrays) -> Answer:
     starts = np.flatnonzero(sequence["position_ids"] == 0)
-    length = starts[1] if len(starts) > 1 else int(sequence["attention_mask"].sum())
-    learned = [False, *(sequence["targets"][: length - 1] != IGNORE)]
-    return _marked_text(sequence["input_ids"][:length].tolist(), learned, tokenizer, short=True)
+    length = starts[1] if len(starts) > 1 else len(sequence["input_ids"])
+    return answer_of({key: values[:length] for key, values in sequence.items()})
 
 
 def _show_row(corpus: Corpus, number: int, tokenizer: Tokenizer | None) -> None:
     if number > (most := max(store.rows for store in corpus.stores)):
         raise InputError(f"--row {number} is past the last row, which is {most}.")
     for store in (store for store in corpus.stores if number <= store.rows):
-        ids, learned = _stored_row(store, number - 1)
-        title = f"Row {number:,} of {store.name} ({store.origin(number - 1)}) has {len(ids):,} tokens"
+        row = number - 1
+        texts = [_stored_row(store, row)] if corpus.kind == "documents" else stored_answers(store, row)
+        sizes = " and ".join(f"{len(text.ids):,}" for text in texts)
+        title = f"Row {number:,} of {store.name} ({store.origin(row)}) has {sizes} tokens"
         print(printable(f"\n{title}, with its supervised part in [[ ]]:\n"))
-        print(printable(_marked_text(ids, learned, tokenizer, short=False)))
+        _print_texts(texts, _titles(corpus, store.values[row : row + 1].any()), tokenizer, short=False)
 
 
-def _stored_row(store: Store, index: int) -> tuple[list[int], list[bool]]:
-    """A row's ids, and whether each is learned. Nothing predicts the first."""
+def _stored_row(store: Store, index: int) -> Answer:
     ids = store.tokens(*store.token_starts[index : index + 2].tolist())
     labels = store.labels[slice(*store.label_starts[index : index + 2])]
-    return ids.tolist(), [False, *((labels if len(labels) else ids.astype(int))[1:] != IGNORE)]
+    return Answer(ids, np.append(False, (labels if len(labels) else ids.astype(int))[1:] != IGNORE))
+
+
+def _titles(corpus: Corpus, label: object) -> list[str]:
+    labelled = [f"Label: {'true' if label else 'false'}\n"]
+    return {"documents": [""], "pairs": ["Chosen:\n", "\nRejected:\n"], "labelled": labelled}[corpus.kind]
+
+
+def _print_texts(texts: list[Answer], titles: list[str], tokenizer: Tokenizer | None, short: bool) -> None:
+    for title, (ids, learned) in zip(titles, texts, strict=True):
+        print(printable(title + _marked_text(ids.tolist(), learned.tolist(), tokenizer, short)))
 
 
 def _marked_text(tokens: list[int], learned: list[bool], tokenizer: Tokenizer | None, short: bool) -> str:

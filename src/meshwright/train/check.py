@@ -18,6 +18,7 @@ from meshwright.config import Config
 from meshwright.data.batches.datasets import Data, from_user
 from meshwright.errors import InputError
 from meshwright.job.code import Code
+from meshwright.job.companions import naming
 from meshwright.job.fill import fill_model
 from meshwright.job.resolve import Resolved
 from meshwright.models.language.provider import LanguageModelProvider, StandIn
@@ -41,11 +42,31 @@ _DIMENSIONS = ("tp", "pp", "cp", "ep")
 def check_layout(resolved: Resolved, runtime: Runtime) -> None:
     """Refuse a job whose layout does not give plain Transformers' gradients. A collective call."""
     config, language = resolved.config, resolved.language
-    if language is None or not config.model.check or language.stand_in(runtime.layout) is None:
+    models: list[tuple[LanguageModelProvider, Runtime, contextlib.AbstractContextManager[None]]]
+    models = [(language, runtime, contextlib.nullcontext())] if language else []
+    for companion in resolved.companions.values():
+        models.append(
+            (
+                companion.provider,
+                replace(runtime, layout=runtime.layout.for_other_model()),
+                naming(companion.name),
+            )
+        )
+    models = [entry for entry in models if config.model.check and entry[0].stand_in(entry[1].layout)]
+    if not models:
         return
-    path, mark = Path(config.run.dir, RECORD), _fingerprint(config, language, runtime)
+    path = Path(config.run.dir, RECORD)
+    mark = "+".join(_fingerprint(config, model, ranks) for model, ranks, _ in models)
     if runtime.all_gather_objects(runtime.is_main_process and _has_passed(path, mark))[0]:
         return
+    for model, ranks, errors in models:
+        with errors:
+            _check_model(model, config, ranks)
+    if runtime.is_main_process:
+        write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, "passed": mark}).encode())
+
+
+def _check_model(language: LanguageModelProvider, config: Config, runtime: Runtime) -> None:
     began = time.perf_counter()
     try:
         fault = find_fault(language, config.train.recompute, runtime)
@@ -60,8 +81,6 @@ def check_layout(resolved: Resolved, runtime: Runtime) -> None:
     logger.info(
         "%-7s a narrow copy agrees with plain Transformers (%.1f s)", "check", time.perf_counter() - began
     )
-    if runtime.is_main_process:
-        write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, "passed": mark}).encode())
 
 
 def _fingerprint(config: Config, language: LanguageModelProvider, runtime: Runtime) -> str:

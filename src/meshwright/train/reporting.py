@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from meshwright.config import Config, dump_config
-from meshwright.data.corpus.sequences import Sequences
+from meshwright.data.corpus.corpus import Samples
 from meshwright.errors import RunError
 from meshwright.kernels.choose import peak_flops
 from meshwright.observe.console import StepDisplay
@@ -23,6 +23,7 @@ from meshwright.runtime.disk import write_atomically
 from meshwright.step.engine import Engine, merged
 
 logger = logging.getLogger(__name__)
+_UNITS = {"documents": "document", "pairs": "pair", "labelled": "row"}
 
 
 def log_opening(engine: Engine) -> None:
@@ -38,37 +39,53 @@ def log_opening(engine: Engine) -> None:
     partly_trained = f", {trained:,} trained" if trained < total else ""
     dtype, compiled = str(runtime.dtype).removeprefix("torch."), ", compiled" if model.compiled else ""
     size, corpus = config.train.global_batch_size, engine.resolved.datasets.corpus
-    step = f"{size} sequences"
+    kind = engine.task.rows
+    step = f"{size} {_UNITS[kind]}s" if kind != "documents" else f"{size} sequences"
     if corpus is not None:
         shares = [(size * w / len(s), s.stats) for s, w in zip(corpus.train, corpus.weights, strict=True)]
         documents = sum(share * stats.documents for share, stats in shares)
         tokens = sum(share * stats.tokens for share, stats in shares)
-        step += f" of {config.data.seq_len}: {documents:.3g} documents and {tokens:,.0f} tokens on average"
+        step += f" of {config.data.seq_len}: {documents:.3g} documents and" if kind == "documents" else ":"
+        step += f" {tokens:,.0f} tokens on average"
     lines = {
         "job": f"{config.run.dir}, {engine.resolved.total_steps:,} steps",
         "model": f"{model.provider.describe()}{origin}: {total:,} parameters{partly_trained}",
+        **({} if config.task.name == "language" else {"task": _describe_task(config)}),
         "hosts": f"{runtime.world_size} × {runtime.device.type} on {places}",
         "layout": f"{runtime.layout.describe()}; {dtype}{compiled}",
         "a step": f"{step}; {engine.plan.count} × {engine.plan.rows} on each rank",
     }
+    for companion in engine.resolved.companions.values():
+        origin = "@".join(filter(None, [companion.source.name, companion.source.revision]))
+        lines[companion.name] = f"{companion.provider.describe()} from {origin}"
     for name, text in lines.items():
         logger.info("%-7s %s", name, text)
     for note in engine.resolved.language.notes(runtime.layout) if engine.resolved.language else ():
         logger.warning("%s", note)
     _warn_of_idle_settings(config, engine.resolved.total_steps)
     if corpus is not None:
-        _log_data("train", corpus.train)
-        _log_data("eval", corpus.eval.values())
+        _log_data("train", corpus.train, _UNITS[kind])
+        _log_data("eval", corpus.eval.values(), _UNITS[kind])
 
 
-def _log_data(use: str, sets: Iterable[Sequences]) -> None:
+def _describe_task(config: Config) -> str:
+    settings = config.task.model_dump(exclude={"name", "reference", "teacher", "revision"}, exclude_none=True)
+    return ", ".join([config.task.name, *(f"{key} {value}" for key, value in settings.items())])
+
+
+def _log_data(use: str, sets: Iterable[Samples], unit: str) -> None:
     for sequences in sets:
         stats = sequences.stats
-        documents = "1 document" if stats.documents == 1 else f"{stats.documents:,} documents"
+        documents = f"1 {unit}" if stats.documents == 1 else f"{stats.documents:,} {unit}s"
         logger.info("%-7s %s: %s, %s tokens", use, sequences.name, documents, f"{stats.tokens:,}")
         if stats.truncated or stats.dropped:
+            equal = f", {stats.equal} of them for equal answers" if stats.equal else ""
             logger.warning(
-                "%s: %d rows are truncated and %d dropped.", sequences.name, stats.truncated, stats.dropped
+                "%s: %d rows are truncated and %d dropped%s.",
+                sequences.name,
+                stats.truncated,
+                stats.dropped,
+                equal,
             )
 
 
@@ -129,9 +146,10 @@ class Reporter:
         """Add the speed to a step's metrics, write them and return them. Evaluation's time does not count."""
         now, tokens = time.perf_counter(), record["tokens"] - self._tokens
         seconds = now - self._clock - self._seconds.get("evaluation", 0)
+        flops = self._engine.model.flops_per_token + self._engine.passes.flops_per_token
         speed = {
             "tokens_per_s": tokens / seconds,
-            "mfu": tokens / seconds * self._engine.model.flops_per_token / self._peak,
+            "mfu": tokens / seconds * flops / self._peak,
             "memory_bytes": peak_memory(self._engine.runtime.device),
             "time/step": seconds,
             **{f"time/{phase}": round(spent, 6) for phase, spent in self._seconds.items()},

@@ -22,6 +22,7 @@ from meshwright.export.run import check_export, export_run
 from meshwright.guards.guard import Guard
 from meshwright.job.code import Code
 from meshwright.job.fill import require_same_scale
+from meshwright.job.frozen import reference_origin
 from meshwright.job.identity import identity
 from meshwright.job.resolve import resolve
 from meshwright.job.stored import keep_files, require_same_model
@@ -113,7 +114,7 @@ class Trainer:
             check_layout(self._resolved, runtime)
             engine = Engine(self._resolved, runtime)
             log_opening(engine)
-            wanted = identity(self._resolved, runtime.dtype, engine.reference_origin)
+            wanted = identity(self._resolved, runtime.dtype, reference_origin(self._resolved, runtime))
             start, recorded = find_start(config, runtime, wanted)
             resumed = start.checkpoint if start and start.resumed else None
             saver = Saver(config, writer, total, recorded, resumed)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, default_collate
 
+from meshwright.config.task import RowKind
 from meshwright.data.corpus.corpus import Corpus
 from meshwright.data.corpus.sequences import PADDING
 from meshwright.errors import InputError
@@ -51,7 +52,9 @@ class Datasets:
         """A row that stands in for a missing one: padding, or for a user's data a copy of a real sample."""
         if self.corpus is None:
             return sample
-        return {key: np.full_like(row, PADDING[key]) for key, row in sample.items()}
+        return {
+            key: np.full_like(row, PADDING.get(key.removeprefix("next_"), 0)) for key, row in sample.items()
+        }
 
 
 class ListedIterable(list[Any]):
@@ -162,6 +165,17 @@ def from_user(data: Any) -> Datasets:
     held_out = {name: _as_indexed(dataset) for name, dataset in held_out.items()}
     identity = {"data.train length": [len(source) for source in sources]}
     return Datasets(sources, [1.0] * len(sources), held_out, data.collate, data.workers, identity=identity)
+
+
+def check_samples(datasets: Datasets, kind: RowKind) -> None:
+    """A user's pairs or labelled rows must look like those of the built-in data."""
+    rows = ["input_ids", "attention_mask", "targets"]
+    keys = rows if kind == "pairs" else [*rows, "label", *(f"next_{key}" for key in rows)]
+    for dataset in () if kind == "documents" or datasets.has_iterable else datasets.sources:
+        if datasets.collate is default_collate and not (
+            isinstance(s := dataset[0], Mapping) and s.keys() >= {*keys}
+        ):
+            raise InputError(f"The task reads {kind}, so each sample must be a dict with {', '.join(keys)}.")
 
 
 def _stack(rows: list[dict[str, np.ndarray]]) -> dict[str, torch.Tensor]:

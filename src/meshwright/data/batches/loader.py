@@ -190,8 +190,11 @@ class Loader:
     def _sample(self, indices: BatchIndices, place: int) -> Any:
         source, index = indices.picks[place]
         dataset = self.sources[source]
-        if self.datasets.corpus is not None:
-            return dataset[index]
+        if (corpus := self.datasets.corpus) is not None:
+            if corpus.with_next is None:
+                return dataset[index]
+            next_source, next_index = indices.picks[(place + 1) % len(indices.picks)]
+            return corpus.with_next(dataset[index], self.sources[next_source][next_index])
         # Random augmentation must not depend on which rank reads the sample. A rank also reads the
         # items of an iterable that other ranks use, so each item that it passes is seeded too.
         first = dataset.next_index(index) if isinstance(dataset, IndexedIterable) else index

@@ -5,11 +5,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
+from functools import partial
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
 
 from meshwright.config.data import DataConfig, DataSource
+from meshwright.config.task import RowKind
 from meshwright.data.corpus.cache import ArrayWriter, EntryInfo, content_digest, read_json, write_json
 from meshwright.data.corpus.encode import Piece, encode, read_pieces
 from meshwright.data.remarks import Tally
@@ -42,17 +45,19 @@ def tokenize_files(
     source: DataSource,
     tokenizer: Tokenizer | None,
     config: DataConfig,
+    kind: RowKind,
     report: Callable[[int], None],
 ) -> EntryInfo:
-    journal = _resume(folder)
+    journal, arrays = _resume(folder), _CONTENT if kind == "documents" else (*_CONTENT, "values")
+    read = partial(read_pieces, source=source, tokenizer=tokenizer, config=config, kind=kind)
 
     def write_all() -> bool:
-        with closing(ArrayWriter(folder, (*_CONTENT, "origins"), journal.sizes)) as writer:
+        with closing(ArrayWriter(folder, (*arrays, "origins"), journal.sizes)) as writer:
             if not journal.sizes:
                 writer.append("token_starts", [0])
                 writer.append("label_starts", [0])
             synced = time.monotonic()
-            for batch in _batches(files, source, tokenizer, config, journal, report):
+            for batch in _batches(files, read, journal, report):
                 _write(writer, batch, tokenizer, journal)
                 if journal.max_id > np.iinfo(journal.dtype).max:
                     return False
@@ -66,7 +71,7 @@ def tokenize_files(
     while not write_all():
         (folder / "journal.json").unlink(missing_ok=True)
         journal = _Journal(dtype="<u4")
-    content = content_digest(folder / f"{name}.bin" for name in _CONTENT)
+    content = content_digest(folder / f"{name}.bin" for name in arrays)
     (folder / "journal.json").unlink(missing_ok=True)
     shard = {"path": "tokens.bin", "dtype": journal.dtype, "offset": 0, "count": journal.tokens}
     counts = {"empty_rows": journal.empty_rows, "notes": journal.notes, "unused": journal.unused}
@@ -81,9 +86,7 @@ def _resume(folder: Path) -> _Journal:
 
 def _batches(
     files: list[Path],
-    source: DataSource,
-    tokenizer: Tokenizer | None,
-    config: DataConfig,
+    read: Callable[[BufferedReader], Iterator[Piece]],
     journal: _Journal,
     report: Callable[[int], None],
 ) -> Iterator[list[tuple[int, Piece]]]:
@@ -96,7 +99,7 @@ def _batches(
         except OSError as error:
             raise InputError(f"Cannot read {files[index]}: {error.strerror}.") from None
         with file:
-            for piece in itertools.islice(read_pieces(file, source, tokenizer, config), journal.pieces, None):
+            for piece in itertools.islice(read(file), journal.pieces, None):
                 batch.append((index, piece))
                 size += len(piece)
                 journal.pieces += 1
@@ -119,7 +122,7 @@ def _write(
             journal.add(piece.remarks)
         journal.tokens += len(ids)
         journal.labels += 0 if labels is None else len(labels)
-        if piece.opens and piece.closes and not len(ids):
+        if piece.opens and piece.closes and not len(ids) and piece.value is None:
             journal.empty_rows += 1
         elif piece.closes:
             rows.append((journal.tokens, journal.labels, file, piece.line))
@@ -127,6 +130,8 @@ def _write(
     writer.append("token_starts", table[:, 0])
     writer.append("label_starts", table[:, 1])
     writer.append("origins", table[:, 2:].ravel())
+    if ratings := [piece.value for _, piece in batch if piece.closes and piece.value is not None]:
+        writer.append("values", ratings, "<f4")
     all_ids = [ids for ids, _ in encoded]
     all_labels = [labels for _, labels in encoded if labels is not None]
     for name, dtype, arrays in (("tokens", journal.dtype, all_ids), ("labels", "<i4", all_labels)):

@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.config.data import DataConfig, DataSource, Format
+from meshwright.config.task import RowKind
 from meshwright.data.conversation import Conversation
+from meshwright.data.read.answers import Rated, parse_rated
 from meshwright.data.read.find import format_of
 from meshwright.data.read.formats import read_rows
 from meshwright.data.read.rows import IGNORE, Ids, parse_row
@@ -51,6 +53,8 @@ class Piece:
     labels: np.ndarray | None = None
     remarks: Remarks | None = None
     """The row's remarks, which its first piece carries."""
+    value: float | None = None
+    """The `Rated.value` of the row that this piece is of."""
 
     def __len__(self) -> int:
         return len(self.text) if self.ids is None else len(self.ids)
@@ -62,7 +66,11 @@ def place(path: str | Path, format: Format, line: int) -> str:
 
 
 def read_pieces(
-    file: io.BufferedReader, source: DataSource, tokenizer: Tokenizer | None, config: DataConfig
+    file: io.BufferedReader,
+    source: DataSource,
+    tokenizer: Tokenizer | None,
+    config: DataConfig,
+    kind: RowKind,
 ) -> Iterator[Piece]:
     format = format_of(Path(file.name), source)
     try:
@@ -74,8 +82,13 @@ def read_pieces(
         for line, row in read_rows(file, format, source.columns):
             try:
                 remarks = Remarks()
-                parsed = parse_row(row, source.columns, remarks)
-                for piece in _row_pieces(parsed, line, tokenizer, config, remarks):
+                if kind == "documents":
+                    parsed = parse_row(row, source.columns, remarks)
+                    pieces = _row_pieces(parsed, line, tokenizer, config, remarks)
+                else:
+                    rated = parse_rated(row, source.columns, kind, remarks)
+                    pieces = _rated_pieces(rated, line, tokenizer, config, remarks)
+                for piece in pieces:
                     piece.remarks = remarks.take()
                     yield piece
             except RecursionError:
@@ -127,6 +140,17 @@ def _row_pieces(
                 yield Piece(line)
             else:
                 yield from _cut_row(Piece(line, text, spans, complete=True))
+
+
+def _rated_pieces(
+    row: Rated | None, line: int, tokenizer: Tokenizer | None, config: DataConfig, remarks: Remarks
+) -> Iterator[Piece]:
+    """The pieces of each answer in turn. If one answer is dropped, so is the row."""
+    answers = [list(_row_pieces(a, line, tokenizer, config, remarks)) for a in (row.answers if row else ())]
+    if row is None or not all(len(pieces[0]) for pieces in answers):
+        yield Piece(line, ids=np.empty(0, np.int32))
+    else:
+        yield from (replace(piece, value=row.value) for pieces in answers for piece in pieces)
 
 
 def _document(blocks: Iterable[str], line: int, tokenizer: Tokenizer) -> Iterator[Piece]:

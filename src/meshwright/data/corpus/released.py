@@ -61,7 +61,7 @@ def _reads_the_same(
     if source.format is None and format == "text":
         refuse_rows_as_text(path, source.columns)
     with path.open("rb") as file:
-        for piece in read_pieces(file, source, tokenizer, config):
+        for piece in read_pieces(file, source, tokenizer, config, "documents"):
             if piece.spans is not None or piece.labels is not None or piece.is_ended:
                 return False
             if piece.remarks:

@@ -28,6 +28,8 @@ class Stats:
     """Rows that lost their end."""
     dropped: int
     """Rows that are left out: empty ones, and over-long ones that are dropped or would keep no target."""
+    equal: int = 0
+    """Of those, the pairs whose answers are equal, or became equal when they were cut."""
 
 
 class _CutText:
@@ -90,6 +92,8 @@ class Sequences:
     `attention_mask` is 1 for the real tokens, which come first; `input_ids` are 0 in the padding.
     """
 
+    sequences_per_sample = 1
+
     def __init__(self, name: str, extents: Sequence[Extent], config: DataConfig) -> None:
         self.name, self.seq_len = name, config.seq_len
         self._parts = [
@@ -98,7 +102,7 @@ class Sequences:
             else _WholeRows(extent, config)
             for extent in extents
         ]
-        *kept, dropped = map(sum, zip(*(astuple(part.stats) for part in self._parts), strict=True))
+        *kept, dropped, _ = map(sum, zip(*(astuple(part.stats) for part in self._parts), strict=True))
         empty = sum(extent.store.empty_rows for extent in extents if extent.start == 0)
         self.stats = Stats(*kept, dropped + empty)  # type: ignore[call-arg]
         content = [(extent.store.digest, extent.start, extent.stop) for extent in extents]

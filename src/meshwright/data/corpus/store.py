@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from meshwright.config.data import DataConfig, DataSource
+from meshwright.config.task import RowKind
 from meshwright.data.corpus.build import tokenize_files
 from meshwright.data.corpus.cache import EntryInfo, cache_root, digest, finished_entry, map_array, open_entry
 from meshwright.data.corpus.encode import place
@@ -25,14 +26,24 @@ from meshwright.errors import InputError
 MAX_OPEN_SHARDS = 64
 READER_VERSION = 2
 """A part of each entry's name. Raise it when the same file and settings give other tokens."""
+_FIRST_COLUMNS = ("text", "messages", "prompt", "completion", "input_ids", "labels")
 _ROW_SETTINGS = {"chat", "chat_template_kwargs", "learn_turns", "left_out"}
 
 
 class Store:
-    """The rows of one source. Row i has the tokens `token_starts[i]:token_starts[i + 1]`; labels likewise."""
+    """The rows of one source. Part i has the tokens `token_starts[i]:token_starts[i + 1]`; labels likewise.
+
+    A pair is two parts, and any other row is one.
+    """
 
     def __init__(
-        self, name: str, source: DataSource, files: list[Path], folder: Path, manifest: EntryInfo
+        self,
+        name: str,
+        source: DataSource,
+        files: list[Path],
+        folder: Path,
+        manifest: EntryInfo,
+        kind: RowKind,
     ) -> None:
         mark_in_use(folder, self)
         record_source(folder, source, files)
@@ -45,7 +56,10 @@ class Store:
         self.labels = map_array(folder / "labels.bin", "<i4")
         no_labels = np.broadcast_to(np.int64(0), self.token_starts.shape)
         self.label_starts = map_array(folder / "label_starts.bin") if len(self.labels) else no_labels
-        self.rows = len(self.token_starts) - 1
+        self.parts = 2 if kind == "pairs" else 1
+        self.rows = (len(self.token_starts) - 1) // self.parts
+        self.values = np.empty(0) if kind == "documents" else map_array(folder / "values.bin", "<f4")
+        """For each part, its row's margin or label."""
         self._source, self._files, self._shards = source, files, manifest["shards"]
         self._shard_starts = [0, *itertools.accumulate(shard["count"] for shard in self._shards)]
         self._shard = functools.lru_cache(MAX_OPEN_SHARDS)(self._map_shard)  # Each map holds a descriptor.
@@ -61,24 +75,33 @@ class Store:
             first = self._shard_starts[index]
             parts.append(self._shard(index)[start - first : stop - first])
             start += len(parts[-1])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=np.int64, casting="unsafe")
+        if len(parts) == 1:
+            return parts[0]
+        return np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64, casting="unsafe")
 
     def origin(self, row: int) -> str:
         """The file and line that a row came from, as an error message names them."""
         origins = map_array(self.folder / "origins.bin").reshape(-1, 2)
         if not len(origins):
             return f"{self.name}, document {row + 1}"
-        path = self._files[origins[row, 0]]
-        return place(path, format_of(path, self._source), int(origins[row, 1]))
+        file, line = origins[row * self.parts].tolist()
+        return place(self._files[file], format_of(self._files[file], self._source), line)
 
 
-def open_store(source: DataSource, tokenizer: Tokenizer | None, config: DataConfig, progress: bool) -> Store:
+def open_store(
+    source: DataSource, tokenizer: Tokenizer | None, config: DataConfig, kind: RowKind, progress: bool
+) -> Store:
     name = source.dataset or Path(source.path or "").name or str(source.path)
     files = find_files(source)
     formats = {format_of(path, source) for path in files}
     in_place = bool(formats & {"npy", "bin"})
     if in_place and formats - {"npy", "bin"}:
         raise InputError(f"{source.path} holds both token files and other data; make them two sources.")
+    if kind != "documents" and formats & {"npy", "bin", "text"}:
+        raise InputError(
+            f'{source.path} holds plain text or tokens, which are data for task.name = "language" or '
+            '"distill". This task needs rows, in JSON, CSV, Parquet or Arrow.'
+        )
     if source.token_dtype is not None and "bin" not in formats:
         raise InputError(f"token_dtype is for .bin files, and {source.path} has none.")
     if source.document_end is not None and not in_place:
@@ -87,6 +110,10 @@ def open_store(source: DataSource, tokenizer: Tokenizer | None, config: DataConf
     if document_end is None and tokenizer is not None and not isinstance(tokenizer, ByteTokenizer):
         document_end = tokenizer.eos_id
     reading = source.model_dump(include={"format", "columns", "token_dtype"})
+    if source.columns:  # A key that an earlier release lacked must not change the names of its entries.
+        reading["columns"] = dict.fromkeys(_FIRST_COLUMNS) | source.columns.model_dump(exclude_none=True)
+    if kind != "documents":
+        reading["kind"] = kind
     stamps, entries = stamp_files(files), cache_root(config.cache_dir) / "tokens"
     released = entries / digest(stamps, reading, [tokenizer and tokenizer.fingerprint, config.chat])
     settings = [READER_VERSION, tokenizer and tokenizer.fingerprint, config.model_dump(include=_ROW_SETTINGS)]
@@ -101,7 +128,7 @@ def open_store(source: DataSource, tokenizer: Tokenizer | None, config: DataConf
             if in_place:
                 manifest = index_token_files(folder, files, source, document_end, report)
             else:
-                manifest = tokenize_files(folder, files, source, tokenizer, config, report)
+                manifest = tokenize_files(folder, files, source, tokenizer, config, kind, report)
         if stamp_files(files) != stamps:
             raise InputError(f"{name} changed while it was being prepared; start again when it is complete.")
         return manifest
@@ -115,7 +142,7 @@ def open_store(source: DataSource, tokenizer: Tokenizer | None, config: DataConf
     else:
         manifest = open_entry(folder, build, waiting)
         warn_if_misread(released, name, manifest)
-    store = Store(name, source, files, folder, manifest)
+    store = Store(name, source, files, folder, manifest, kind)
     if not store.rows:
         cause = " ".join(store.remarks.note_lines()) or "It is empty, or all its rows are."
         raise InputError(f"{source.path or source.dataset} holds no data. {cause}")

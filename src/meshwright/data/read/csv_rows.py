@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.config.data import Columns
-from meshwright.data.read.rows import columns_used, expected_columns
+from meshwright.data.read.columns import columns_used, expected_columns
 from meshwright.data.read.text import MAX_ROW_CHARACTERS, row_too_long, text_blocks
 from meshwright.data.read.values import column_key
 from meshwright.errors import InputError

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshwright.config.data import Columns, Format
+from meshwright.data.read.columns import columns_used, expected_columns
 from meshwright.data.read.csv_rows import csv_rows
-from meshwright.data.read.rows import columns_used, expected_columns
 from meshwright.data.read.text import MAX_ROW_CHARACTERS, decompress, row_too_long, text_blocks
 from meshwright.data.read.values import Written
 from meshwright.errors import InputError

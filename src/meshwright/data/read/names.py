@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from meshwright.config.data import Columns, Format
-from meshwright.data.read.rows import columns_used
+from meshwright.data.read.columns import columns_used
 from meshwright.data.read.text import decompress
 from meshwright.errors import InputError
 

@@ -69,6 +69,14 @@ class Tokenizer(ABC):
         """Write files that `transformers.AutoTokenizer` and `load_tokenizer` read."""
 
     @abstractmethod
+    def tokens(self) -> dict[int, str]:
+        """Each id's token, as `tokenizer.json` spells it."""
+
+    @abstractmethod
+    def with_distinct_padding(self) -> "Tokenizer":
+        """This tokenizer with a padding token that ends no text, since a classifier reads before that one."""
+
+    @abstractmethod
     def _with_template(self, template: str) -> "Tokenizer": ...
 
     def with_chat_template(self, name: str | None) -> "Tokenizer":

@@ -36,11 +36,18 @@ class ByteTokenizer(Tokenizer):
         return b"".join(parts).decode(errors="replace")
 
     def save(self, folder: str | Path) -> None:
-        from meshwright.data.tokenizers.pretrained import byte_tokenizer
+        self._in_transformers().save(folder)
 
-        byte_tokenizer(self.END, literal=True).save(folder)
+    def tokens(self) -> dict[int, str]:
+        return self._in_transformers().tokens()
+
+    def with_distinct_padding(self) -> Tokenizer:
+        return self._in_transformers().with_distinct_padding()
 
     def _with_template(self, template: str) -> Tokenizer:
+        return self._in_transformers(literal=False)._with_template(template)
+
+    def _in_transformers(self, literal: bool = True) -> Tokenizer:
         from meshwright.data.tokenizers.pretrained import byte_tokenizer
 
-        return byte_tokenizer(self.END, literal=False)._with_template(template)
+        return byte_tokenizer(self.END, literal)

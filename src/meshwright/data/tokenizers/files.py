@@ -32,6 +32,13 @@ def with_template(files: Files, template: str) -> Files:
     return kept | {TEMPLATE: template.encode()}
 
 
+def with_padding(files: Files, token: str) -> Files:
+    names = {CONFIG} | files.keys() & {"special_tokens_map.json"}
+    return files | {
+        name: _encoded(json.loads(files.get(name, b"{}")) | {"pad_token": token}) for name in names
+    }
+
+
 def write_files(folder: Path, files: Files, tokenizer: Any) -> None:
     """Write the files, and what they lack to load without the model's config and the repository's code."""
     given = json.loads(files.get(CONFIG, b"{}"))

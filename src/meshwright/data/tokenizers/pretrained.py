@@ -68,6 +68,22 @@ class PretrainedTokenizer(Tokenizer):
     def save(self, folder: str | Path) -> None:
         files.write_files(Path(folder), self._files, self._source)
 
+    def tokens(self) -> dict[int, str]:
+        return {id: token for token, id in self._backend.get_vocab().items()}
+
+    def with_distinct_padding(self) -> Tokenizer:
+        if self.pad_id is not None and self.pad_id not in self.stop_ids:
+            return self
+        tokens, added = self.tokens(), self._source.added_tokens_decoder
+        template = str(self._source.chat_template)
+        spare = [id for id in sorted(added) if added[id].special and tokens[id] not in template]
+        # Failing a special token, the longest is the least likely to be spelt in a text.
+        longest = max(tokens.keys() - self.stop_ids, key=lambda id: (len(tokens[id]), id))
+        changed = copy.copy(self)
+        changed.pad_id = next((id for id in spare if id not in (*self.stop_ids, self.bos_id)), longest)
+        changed._files = files.with_padding(self._files, tokens[changed.pad_id])
+        return changed
+
     def render_chat(
         self, conversation: Conversation, accept_loss: bool, remarks: Remarks
     ) -> tuple[str, list[Span]]:

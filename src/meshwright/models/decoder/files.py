@@ -1,5 +1,6 @@
 """The files of the families that the built-in decoder loads. They differ from it only in their experts."""
 
+from meshwright.models.language.head import SCORE
 from meshwright.models.spec.architecture import Architecture
 from meshwright.models.spec.parameters import EMBEDDING, HEAD, decoder_parameters
 from meshwright.runtime.fit import check_fit
@@ -8,6 +9,7 @@ from meshwright.weights.load import tie
 from meshwright.weights.mappers import Chain, Mapper, Rename, SideBySide, Split, Stack
 from meshwright.weights.source import Source
 
+_STALE = "*.rotary_emb.inv_freq"
 # Transformers fuses these in memory, and in files that it saves with `save_original_format=False`.
 _UNFUSE = Split("*.experts.gate_up_proj", ["*.experts.gate_proj", "*.experts.up_proj"], dim=1)
 
@@ -25,7 +27,7 @@ def family_mapper(arch: Architecture) -> Mapper:
     return Chain(Rename("*.block_sparse_moe.*", "*.mlp.*") if mixtral else Chain(), SideBySide(*stacks))
 
 
-def pretrained_tensors(source: Source, arch: Architecture) -> dict[str, LazyTensor]:
+def pretrained_tensors(source: Source, arch: Architecture, scores: bool) -> dict[str, LazyTensor]:
     """The source's tensors under the decoder's names, checked against the architecture."""
     tensors = Chain(family_mapper(arch), _UNFUSE)(source.tensors())
     if source.config.get("tie_word_embeddings") and (shared := tensors.get(EMBEDDING) or tensors.get(HEAD)):
@@ -33,4 +35,7 @@ def pretrained_tensors(source: Source, arch: Architecture) -> dict[str, LazyTens
     if arch.tied:
         tensors = tie(source.name, tensors, {HEAD: EMBEDDING})
     shapes = {parameter.name: parameter.shape for parameter in decoder_parameters(arch)}
-    return check_fit(source.name, tensors, shapes, unused=["*.rotary_emb.inv_freq"])
+    if not scores:
+        return check_fit(source.name, tensors, shapes, unused=[_STALE])
+    shapes = {name: shape for name, shape in shapes.items() if name != HEAD} | {SCORE: (1, arch.hidden_size)}
+    return check_fit(source.name, tensors, shapes, optional=[SCORE], unused=[_STALE, HEAD])

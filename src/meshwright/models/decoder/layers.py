@@ -32,7 +32,7 @@ class Positions(NamedTuple):
     sin: Tensor
     spans: Spans
     keys: Tensor | None = None
-    """Under cp: which of all ranks' keys the spans read."""
+    """Under cp, or with a shared prompt: which of all ranks' keys the spans read."""
     rows: Tensor | None = None
     """For routers: the sequence of each token that this rank routes. Padding has the one after the last."""
     in_row: Tensor | None = None

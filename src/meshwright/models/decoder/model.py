@@ -11,7 +11,8 @@ from meshwright.models.decoder.blocks import Block, make_block
 from meshwright.models.decoder.layers import KeyValues, LayerContext, Positions, RMSNorm
 from meshwright.models.decoder.rope import frequencies
 from meshwright.models.language.balancing import Balancer, Balancing
-from meshwright.models.language.head import Head, choose_output
+from meshwright.models.language.head import SCORE, Head
+from meshwright.models.language.request import Request
 from meshwright.models.language.stream import IdArray, Stream
 from meshwright.models.provider import Stage
 from meshwright.models.spec.architecture import Architecture
@@ -42,19 +43,23 @@ class Decoder(nn.Module):
         context: LayerContext,
         head: Head,
         balancing: Balancing,
+        scores: bool = False,
     ) -> None:
         super().__init__()
-        self.arch, self.stage, self.context, self.head = arch, stage, context, head
+        self.arch, self.stage, self.context, self.language_head = arch, stage, context, head
+        self.gives_scores, self.always_trained = scores, [SCORE] if scores else []
         self.frequencies, self.rope_scale = frequencies(arch.rope, arch.head_dim)
         biased = balancing.bias_rate is not None
         self.model = Body({str(layer): make_block(arch, layer, context, biased) for layer in layers})
         routers = {n: self.model.layers[str(n)].mlp.gate for n in layers if n in arch.sparse_layers}
         self.balancer, self.has_experts = Balancer(balancing, routers, context.mesh.sequence), bool(routers)
-        if stage.is_first or (stage.is_last and arch.tied):
+        if stage.is_first or (stage.is_last and arch.tied and not scores):
             self.model.embed_tokens = nn.Embedding(arch.vocab_size, arch.hidden_size)
         if stage.is_last:
             self.model.norm = RMSNorm(arch.hidden_size, arch.norm_eps, context.kernels)
-            if not arch.tied:
+            if scores:
+                self.score = nn.Linear(arch.hidden_size, 1, bias=False)
+            elif not arch.tied:
                 self.lm_head = nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
 
     def split(self) -> None:
@@ -71,11 +76,11 @@ class Decoder(nn.Module):
         aux: Tensor | None = None,
         *,
         stream: Stream,
+        request: Request,
         input_ids: IdArray,
         position_ids: IdArray | None = None,
         attention_mask: IdArray | None = None,
         targets: IdArray | None = None,
-        output: str | None = None,
     ) -> Any:
         """`x` and `aux` come from the stage before. The rows are read through their `stream`."""
         tp = self.context.tp
@@ -91,15 +96,18 @@ class Decoder(nn.Module):
             x = F.pad(x, (0, 0, 0, stream.capacity // ways - len(x)))
             return x if aux is None else (x, aux)
 
-        output = choose_output(output, targets is not None)
-        result = self.head(tp.enter(self.model.norm(x)).wait(), self._output_weight, stream, output)
-        return {output: result} if aux is None else {output: result, "aux_loss": self.balancer.aux_loss(aux)}
+        outputs = self.language_head(
+            tp.enter(self.model.norm(x)).wait(), self._output_weight, stream, request
+        )
+        if aux is not None:
+            outputs["aux_loss"] = self.balancer.aux_loss(aux).view(stream.given_shape[:-1])
+        return outputs
 
     def _embed(self, ids: Tensor) -> Tensor:
         if self.context.tp.axis.size == 1:
             return F.embedding(ids, self.model.embed_tokens.weight, self.arch.pad_id)
         partial = embed_share(
-            ids, self.model.embed_tokens.weight, self.head.vocabulary.start, self.arch.pad_id
+            ids, self.model.embed_tokens.weight, self.language_head.vocabulary.start, self.arch.pad_id
         )
         return self.context.tp.leave(partial).wait()
 
@@ -120,6 +128,8 @@ class Decoder(nn.Module):
 
     @property
     def _output_weight(self) -> Tensor:
+        if self.gives_scores:
+            return self.score.weight
         return (self.model.embed_tokens if self.arch.tied else self.lm_head).weight
 
     def next_logits(self, ids: Tensor, cache: list[KeyValues]) -> Tensor:

@@ -42,7 +42,8 @@ class DecoderProvider(LanguageModelProvider):
         super().__init__(config, source, options)
         self.arch = arch = read_architecture(config)
         self.vocab_size = arch.vocab_size
-        self.omitted_ties = {HEAD: EMBEDDING} if arch.tied else {}
+        self.omitted_ties = {HEAD: EMBEDDING} if arch.tied and not options.scores else {}
+        self.shares_prompts = not arch.experts  # Experts are balanced over each answer with its prompt.
         if options.balancing == "bias" and not arch.experts:
             raise InputError("model.balancing='bias' needs a model with experts; leave it out.")
         self.balancing = Balancing(
@@ -69,14 +70,20 @@ class DecoderProvider(LanguageModelProvider):
         float8 = None if recipe is None else float8_linear(recipe, runtime.device, kernels.linear)
         tp = TensorParallel(runtime.mesh.tp, layout.sequence_parallel)
         return Decoder(
-            arch, stage, layers, LayerContext(kernels, runtime.mesh, tp, float8), head, self.balancing
+            arch,
+            stage,
+            layers,
+            LayerContext(kernels, runtime.mesh, tp, float8),
+            head,
+            self.balancing,
+            self.options.scores,
         )
 
     def parallelize(self, module: Any, runtime: Runtime) -> None:
         module.split()
 
     def pretrained_tensors(self) -> dict[str, LazyTensor]:
-        return pretrained_tensors(self.source, self.arch) if self.source else {}
+        return pretrained_tensors(self.source, self.arch, self.options.scores) if self.source else {}
 
     def initialize(self, shard: Shard, seed: int) -> None:
         if shard.name.endswith("norm.weight"):

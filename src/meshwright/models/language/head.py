@@ -1,7 +1,7 @@
-"""From the last hidden states to the output that a caller asked a language model for."""
+"""From the last hidden states to the outputs that a caller asked a language model for."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -9,21 +9,17 @@ from meshwright.config.batches import share
 from meshwright.errors import InputError
 from meshwright.kernels.choose import Kernels
 from meshwright.kernels.cross_entropy import log_probs_of
+from meshwright.models.language.distribution import Distribution, KeptLayer
+from meshwright.models.language.request import Request
 from meshwright.models.language.stream import Stream
+from meshwright.parallel import loss
 from meshwright.parallel.collectives import gather_over, sum_over
-from meshwright.parallel.loss import OutputLayer, cross_entropy_sum, token_log_probs
+from meshwright.parallel.loss import OutputLayer
 from meshwright.parallel.tensor import gather_rows
 from meshwright.runtime.mesh import Axis, Mesh
 
-Output = Literal["loss_sum", "logprobs", "logits", "hidden"]
-NEEDS_TARGETS = ("loss_sum", "logprobs")
-
-
-def choose_output(output: Any, has_targets: bool) -> Output:
-    output = output or ("loss_sum" if has_targets else "logits")
-    if output not in get_args(Output) or (output in NEEDS_TARGETS and not has_targets):
-        raise InputError(f"output={output!r} must be logits or hidden, or with targets loss_sum or logprobs.")
-    return output
+SCORE = "score.weight"
+"""The weight that replaces the output layer in a model that gives scores."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +33,8 @@ class Head:
     scale: float = 1
     cap: float | None = None
     """The logits are multiplied by `scale`, and then softly capped."""
+    kept: list[KeptLayer] = field(default_factory=list, init=False, compare=False)
+    """The one copy of the layer that all distributions of a pass share. The provider ends its use."""
 
     @property
     def vocabulary(self) -> range:
@@ -44,41 +42,70 @@ class Head:
         return share(self.vocab_size, self.mesh.tp.size, self.mesh.tp.rank)
 
     def __call__(
-        self, hidden: Tensor, weight: Tensor, stream: Stream, output: Output, bias: Tensor | None = None
-    ) -> Tensor:
+        self, hidden: Tensor, weight: Tensor, stream: Stream, request: Request, bias: Tensor | None = None
+    ) -> dict[str, Any]:
         """`hidden` is [this rank's places in the stream, hidden]. The `bias` is whole on every rank."""
-        mesh = self.mesh
-        if output == "hidden":
+        return {name: self._output(name, hidden, weight, bias, stream, request) for name in request.outputs}
+
+    def _output(
+        self, name: str, hidden: Tensor, weight: Tensor, bias: Tensor | None, stream: Stream, request: Request
+    ) -> Any:
+        mesh, kernels = self.mesh, self.kernels
+        if name == "hidden":
             return stream.to_rows(gather_over(hidden, mesh.cp))
+        if name == "scores":
+            return stream.to_rows(gather_over(hidden.float() @ weight[0].float(), mesh.cp))
         if self.scale != 1:
             hidden, bias = hidden * self.scale, None if bias is None else bias * self.scale
-        keeps_share = output == "loss_sum" and self.loss_parallel
-        if not keeps_share:
+        axis = mesh.tp if self.loss_parallel and name != "logits" else Axis()
+        rows = share(self.vocab_size, axis.size, axis.rank)
+        if axis.size < mesh.tp.size:
             weight = gather_rows(weight, self.vocab_size, mesh.tp)
-        elif bias is not None:
-            bias = bias[self.vocabulary.start : self.vocabulary.stop]
-        layer = OutputLayer(weight, bias, self.cap)
-        if output == "logits":
+        layer = OutputLayer(weight, None if bias is None else bias[rows.start : rows.stop], self.cap)
+        if name == "logits":
             logits = layer.logits(stream.to_rows(gather_over(hidden, mesh.cp)))
-            return (
-                logits
-                if bias is None
-                else logits * stream.to_rows(hidden.new_ones(len(hidden) * mesh.cp.size, 1))
-            )
-        supervised, targets = stream.indices.supervised, stream.indices.targets
-        picked = hidden.index_select(0, supervised)
-        if output == "logprobs":
-            return self._by_row(token_log_probs(picked, layer, targets, self.kernels), stream)
-        axis, first = (mesh.tp, self.vocabulary.start) if keeps_share else (Axis(), 0)
-        return sum_over(cross_entropy_sum(picked, layer, targets, self.kernels, axis, first), mesh.cp)
+            if bias is None:
+                return logits
+            return logits * stream.to_rows(hidden.new_ones(len(hidden) * mesh.cp.size, 1))
+        picked = hidden.index_select(0, stream.indices.supervised)
+        if name == "distribution":
+            self.kept[:] = self.kept or [KeptLayer(layer, self.vocab_size, axis)]
+            return Distribution(picked, self.vocab_size, self.kept[0])
+        if name == "divergence_sum":
+            width, of_chunk = self._divergence(request, len(picked), self.vocab_size, axis)
+            return sum_over(loss.summed_loss(picked, layer.rows(0, width), of_chunk, kernels, axis), mesh.cp)
+        of_chunk = loss.cross_entropy_loss(stream.indices.targets, kernels, axis, rows.start)
+        if name == "logprobs":
+            return self._by_row(-loss.token_losses(picked, layer, of_chunk, kernels, axis), stream)
+        return sum_over(loss.summed_loss(picked, layer, of_chunk, kernels, axis), mesh.cp)
 
-    def of_logits(self, logits: Tensor, stream: Stream, output: Output) -> Tensor:
+    def of_logits(self, logits: Tensor, stream: Stream, request: Request) -> dict[str, Any]:
         """The same for a model that computes its own `logits` [this rank's places, vocabulary]."""
-        if output == "logits":
+        return {name: self._output_of_logits(name, logits, stream, request) for name in request.outputs}
+
+    def _output_of_logits(self, name: str, logits: Tensor, stream: Stream, request: Request) -> Any:
+        if name == "logits":
             return stream.to_rows(gather_over(logits, self.mesh.cp))
         picked = logits.index_select(0, stream.indices.supervised)
+        if name == "distribution":
+            return Distribution(picked, picked.shape[1])
+        if name == "divergence_sum":
+            width, of_chunk = self._divergence(request, len(picked), picked.shape[1], Axis())
+            return sum_over(loss.summed_loss_of_logits(picked[:, :width], of_chunk), self.mesh.cp)
         values = log_probs_of(picked, stream.indices.targets)
-        return self._by_row(values, stream) if output == "logprobs" else sum_over(-values.sum(), self.mesh.cp)
+        return self._by_row(values, stream) if name == "logprobs" else sum_over(-values.sum(), self.mesh.cp)
+
+    def _divergence(self, request: Request, tokens: int, size: int, axis: Axis) -> tuple[int, loss.ChunkLoss]:
+        """How many of this rank's logits are compared, and their loss. Ids of one model are padding."""
+        teacher = request.teacher
+        if teacher is None or len(teacher.values) != tokens:
+            raise InputError("output='divergence_sum' needs as `teacher` the distribution of the same rows.")
+        mine = share(size, axis.size, axis.rank)
+        mine = mine[: max(teacher.vocab_size - mine.start, 0)]
+        logits = teacher.logits(mine, size, axis, self.kernels)
+        return len(mine), loss.divergence_loss(
+            logits, request.divergence, request.temperature, self.kernels, axis
+        )
 
     def _by_row(self, values: Tensor, stream: Stream) -> Tensor:
         """A value for each supervised token, as [rows, seq_len] with zeros elsewhere."""

@@ -19,8 +19,9 @@ from meshwright.errors import InputError
 from meshwright.kernels.choose import Kernels, choose_kernels
 from meshwright.kernels.compiling import compiles
 from meshwright.models.language.balancing import Balancing, load_metrics
-from meshwright.models.language.head import NEEDS_TARGETS, Head, choose_output
-from meshwright.models.language.stream import Stream, on_host
+from meshwright.models.language.head import SCORE, Head
+from meshwright.models.language.request import KEYS, read_request
+from meshwright.models.language.stream import Stream, as_rows, on_host
 from meshwright.models.provider import ModelProvider
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
@@ -28,6 +29,10 @@ from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import fill
 from meshwright.weights.mappers import Tensors
 from meshwright.weights.source import Source
+
+GIVES_SCORES = "model gives scores"
+"""The identity's key for `ModelOptions.scores`."""
+ROW_KEYS = ("input_ids", "position_ids", "attention_mask", "targets")
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class ModelOptions:
     kernels: Kernels | None = None
     """In place of those that the device would get."""
     check: bool = True
+    scores: bool = False
+    """Whether one score for each token replaces the logits."""
 
 
 class StandIn(NamedTuple):
@@ -63,6 +70,8 @@ class LanguageModelProvider(ModelProvider):
     max_positions: int | None = None
     """The longest sequence that the model can read, if there is a limit."""
     supports_float8 = False
+    shares_prompts = False
+    """Whether a prompt that several answers continue can be computed once."""
     balancing = Balancing()
     """If it names layers, each stage has a `balancer`."""
     expert_load: Tensor | None = None
@@ -90,6 +99,16 @@ class LanguageModelProvider(ModelProvider):
         """Warnings about the model in this layout."""
         return []
 
+    @property
+    def output_layer(self) -> str:
+        """The name of the module that scores replace."""
+        return "lm_head"
+
+    @property
+    def replaced(self) -> tuple[list[str], list[str]]:
+        """The patterns of weights that this model adds to a causal one, and of those that it drops."""
+        return ([SCORE], [f"{self.output_layer}.*"]) if self.options.scores else ([], [])
+
     def pretrained_tensors(self) -> dict[str, LazyTensor]:
         """The source's tensors under the model's names, or none without a source."""
         return {}
@@ -108,7 +127,8 @@ class LanguageModelProvider(ModelProvider):
         return {}
 
     def identity(self) -> dict[str, Any]:
-        return self.architecture() | {"model.source": self.source and self.source.identity}
+        scores = {GIVES_SCORES: True} if self.options.scores else {}
+        return self.architecture() | scores | {"model.source": self.source and self.source.identity}
 
     def with_options(self, **changes: Any) -> Self:
         changed = copy.copy(self)
@@ -127,13 +147,20 @@ class LanguageModelProvider(ModelProvider):
         """Add the stream of real tokens, which every stage and a reference model then share."""
         if not isinstance(inputs, Mapping) or "input_ids" not in inputs:
             raise InputError(f"The task's inputs to {self.describe()} must be a dict with input_ids.")
-        targets = inputs.get("targets")
-        if choose_output(inputs.get("output"), targets is not None) not in NEEDS_TARGETS:
-            targets = None
-        rows = on_host(inputs["input_ids"], inputs.get("position_ids"), inputs.get("attention_mask"), targets)
-        if earlier is not None and earlier["stream"].is_of(rows):
-            return {**inputs, "stream": earlier["stream"]}
-        return {**inputs, "stream": Stream(rows, self.vocab_size, runtime.mesh, runtime.device)}
+        request = read_request(inputs, self.options.scores)
+        rows = on_host(*(inputs.get(key) for key in ROW_KEYS[:-1]), request.targets_of(inputs))
+        shares = self.shares_prompts and not request.compares_models
+        stream = earlier and earlier["stream"]
+        if not (stream and stream.is_of(rows, self.vocab_size, shares)):
+            stream = Stream(rows, self.vocab_size, runtime.mesh, runtime.device, shares_prompts=shares)
+        others = {key: value for key, value in inputs.items() if key not in KEYS}
+        return (
+            others | dict(zip(ROW_KEYS, as_rows(rows), strict=True)) | {"stream": stream, "request": request}
+        )
+
+    def end_pass(self, stages: Sequence[Any]) -> None:
+        for stage in stages:
+            stage.language_head.kept.clear()
 
     def count_step(self, stages: Sequence[Any], runtime: Runtime) -> Tensor | None:
         if not self.balancing.layers:

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from meshwright.errors import InputError
-from meshwright.parallel.context import TokenShare, share_size, share_tokens
+from meshwright.parallel.context import TokenShare, ranges, share_size, share_tokens
 from meshwright.parallel.loss import IGNORED
-from meshwright.runtime.mesh import Axis, Mesh
+from meshwright.runtime.mesh import Mesh
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.transfer import pinned, upload
 
 IdArray = Tensor | np.ndarray
-"""[rows, seq_len]. A tensor on an accelerator is read back, which makes the host wait."""
+"""[rows, seq_len], or [rows, answers, seq_len]. A tensor on an accelerator has to be read back."""
 
 
 class Indices(NamedTuple):
@@ -53,6 +53,16 @@ def on_host(*inputs: IdArray | None) -> Inputs:
     return [values.cpu().numpy() if isinstance(values, Tensor) else values for values in inputs]
 
 
+def as_rows(inputs: Inputs) -> Inputs:
+    """The inputs as [rows, seq_len], with a row for each answer."""
+    shape = inputs[0].shape
+    if len(shape) not in (2, 3):
+        raise InputError(f"input_ids must be [rows, seq_len] or [rows, answers, seq_len], not {list(shape)}.")
+    if len(shape) == 2:
+        return inputs
+    return [None if a is None else np.broadcast_to(a, shape).reshape(-1, shape[-1]).copy() for a in inputs]
+
+
 class Stream:
     """The indices of one micro-batch. A document starts at each position 0 and at a row's first token."""
 
@@ -62,24 +72,44 @@ class Stream:
         vocab_size: int,
         mesh: Mesh,
         device: torch.device,
-        divide: Callable[[np.ndarray, Axis, int], TokenShare] = share_tokens,
+        divide: Callable[..., TokenShare] = share_tokens,
+        shares_prompts: bool = False,
     ) -> None:
-        """It does not touch the device, so that the prefetch thread can call it."""
-        ids, position_ids, mask, targets = inputs
+        """It does not touch the device, so that the prefetch thread can call it.
+
+        With `shares_prompts`, what the answers of a row begin with is in the stream once.
+        """
         self._inputs = [np.copy(array) for array in inputs]  # A task may change the batch in place.
-        self._device = device
+        self._device, self._options = device, (vocab_size, shares_prompts)
+        self.given_shape: tuple[int, ...] = inputs[0].shape
+        """Outputs come back in this shape. Within the model, each answer is a row."""
+        ids, position_ids, mask, targets = as_rows(inputs)
         self.shape = rows, length = ids.shape
         is_real = np.ones(self.shape, dtype=bool) if mask is None else mask != 0
         counted = is_real.cumsum(1) - 1
         positions = counted if position_ids is None else np.broadcast_to(position_ids, self.shape)
-        self.real = real = np.flatnonzero(is_real)
-        starts = np.flatnonzero(((positions == 0) | (counted == 0))[is_real])
+        self.counts_along_rows = np.array_equal(positions[is_real], counted[is_real])
+        """Whether each row is one document, whose positions count from 0."""
+        answers = self.given_shape[1] if len(self.given_shape) == 3 else 1
+        may_share = shares_prompts and answers > 1 and self.counts_along_rows
+        shared = _shared_lengths(ids, is_real, targets, answers) if may_share else np.zeros(rows, np.int64)
+        is_shared = np.arange(length) < shared[:, None]
+        is_computed = is_real & ~is_shared
+        self.real = real = np.flatnonzero(is_computed)
+        starts = np.flatnonzero(((positions == 0) | (counted == shared[:, None]))[is_computed])
         multiple = 16 * mesh.tp.size  # Sequence parallel needs equal shares, and float8 multiples of 16.
         self.lengths = np.diff(starts, append=len(real))
         """Each document's length."""
-        self.share = share = divide(self.lengths, mesh.cp, multiple)
-        self.counts_along_rows = np.array_equal(positions[is_real], counted[is_real])
-        """Whether each row is one document, whose positions count from 0."""
+        if shared.any():
+            # Where the first answer of each row begins in the stream.
+            firsts = real.searchsorted(np.arange(rows) // answers * answers * length)
+            prefixes = np.stack([firsts, shared], axis=1)[is_real.any(1)]
+            self.share = share = divide(self.lengths, mesh.cp, multiple, prefixes)
+            shown = np.append(real, np.flatnonzero(is_shared))
+            places = np.append(share.places, share.places[ranges(firsts, shared)])
+        else:
+            self.share = share = divide(self.lengths, mesh.cp, multiple)
+            shown, places = real, share.places
         self.size = share.size
         self.capacity = share_size(rows * length, mesh.cp.size, multiple)
         """The largest `size` that rows of this shape can have."""
@@ -101,8 +131,8 @@ class Stream:
             "q_bounds": share.q_bounds,
             "k_bounds": share.k_bounds,
             "keys": share.keys,
-            "real": real,
-            "places": share.places,
+            "real": shown,
+            "places": places,
             "supervised": supervised,
             "targets": _checked(targets[supervised], "targets", vocab_size),
         }
@@ -111,8 +141,9 @@ class Stream:
             for name, array in indices.items()
         }
 
-    def is_of(self, inputs: Inputs) -> bool:
-        return all(np.array_equal(a, b) for a, b in zip(self._inputs, inputs, strict=True))
+    def is_of(self, inputs: Inputs, vocab_size: int, shares_prompts: bool) -> bool:
+        is_alike = self._options == (vocab_size, shares_prompts)
+        return is_alike and all(np.array_equal(a, b) for a, b in zip(self._inputs, inputs, strict=True))
 
     @cached_property
     def indices(self) -> Indices:
@@ -130,7 +161,16 @@ class Stream:
         """Values for all cp ranks' places, back as [rows, seq_len, ...] with zeros at the padding."""
         rows = all_places.new_zeros(self.shape[0] * self.shape[1], *all_places.shape[1:])
         values = all_places.index_select(0, self.indices.places)
-        return rows.index_copy(0, self.indices.real, values).unflatten(0, self.shape)
+        return rows.index_copy(0, self.indices.real, values).unflatten(0, self.given_shape)
+
+
+def _shared_lengths(ids: np.ndarray, is_real: np.ndarray, targets: Any, answers: int) -> np.ndarray:
+    """How many tokens each answer begins with that its row's first has too. None of them has a target."""
+    first = np.arange(len(ids)) // answers * answers
+    is_plain = is_real if targets is None else is_real & (targets == IGNORED)
+    shared = (is_plain & is_plain[first] & (ids == ids[first])).cumprod(1).sum(1)
+    shared[::answers] = 0
+    return np.minimum(shared, np.maximum(is_real.sum(1) - 1, 0))
 
 
 def _checked(ids: np.ndarray, name: str, vocab_size: int) -> np.ndarray:

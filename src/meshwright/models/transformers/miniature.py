@@ -16,6 +16,7 @@ from meshwright.errors import InputError
 from meshwright.models.transformers.config import transformers_config
 from meshwright.models.transformers.construct import construct
 from meshwright.models.transformers.narrow import ROW_LENGTH, Keys, text_ids
+from meshwright.models.transformers.towers import class_with_towers
 from meshwright.models.transformers.weights import initial_tensor
 from meshwright.parallel.loss import IGNORED
 
@@ -104,9 +105,10 @@ def _remembered(keys: str, text_only: bool) -> Miniature:
     return Miniature(json.loads(keys), text_only)
 
 
-def save_with_towers(keys: Keys, folder: Path) -> Path:
-    """Write a narrowed model with random weights as a source."""
-    model = construct(transformers_config(keys), text_only=False, whole=True)
+def save_random(keys: Keys, folder: Path) -> Path:
+    """Write a narrowed model with random weights as a source, with any towers."""
+    settings = transformers_config(keys)
+    model = construct(settings, text_only=False, whole=class_with_towers(settings) is not None)
     tensors = _random_tensors(model)
     fill_with(model, lambda name, _: tensors[name]).save_pretrained(folder)
     return folder

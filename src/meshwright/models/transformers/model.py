@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from meshwright.errors import InputError
 from meshwright.models.language.balancing import Balancer
-from meshwright.models.language.head import Head, choose_output
+from meshwright.models.language.head import Head
 from meshwright.models.language.padding import require_padding_last
+from meshwright.models.language.request import Request
 from meshwright.models.language.stream import IdArray, Stream
 from meshwright.models.provider import Stage
 from meshwright.models.transformers import private, stages
@@ -36,6 +37,9 @@ class CausalModel(nn.Module):
     language_head: Head
     uses_dropout: bool
     max_positions: int | None = None
+    gives_scores = False
+    score: nn.Linear
+    base_model: nn.Module
     get_output_embeddings: Callable[[], Any]
 
     @property
@@ -46,14 +50,13 @@ class CausalModel(nn.Module):
         self,
         *carried: Tensor,
         stream: Stream,
+        request: Request,
         input_ids: IdArray,
         position_ids: IdArray | None = None,
         attention_mask: IdArray | None = None,
         targets: IdArray | None = None,
-        output: str | None = None,
     ) -> Any:
         """`carried` comes from the stage before."""
-        output = choose_output(output, targets is not None)
         call = self.calls.current = Call(stream, self.mesh, self.recipe.way == "stream")
         aux = stages.receive(carried, call, self.recipe, self.own_layers) if carried else None
         inputs = (
@@ -62,10 +65,8 @@ class CausalModel(nn.Module):
             else self._rows(stream, input_ids, position_ids, attention_mask)
         )
         layer = self.get_output_embeddings()
-        is_chunked = self.recipe.chunks_loss and type(layer) is nn.Linear  # An adapter changes its type.
-        stops = self.stage.is_last and layer is not None and (is_chunked or output == "hidden")
         try:
-            with layer.register_forward_pre_hook(_stop) if stops else contextlib.nullcontext():
+            with self._stopping(layer, request):
                 x, stopped = super().forward(**inputs, use_cache=False, return_dict=True).logits, False
         except Reached as reached:
             x, stopped = reached.args[0], True
@@ -76,15 +77,28 @@ class CausalModel(nn.Module):
         if sent is not None:
             return sent
 
-        if output == "hidden" and not (stopped and x.shape[:-1] == call.shape):
+        if "hidden" in request.outputs and not (stopped and x.shape[:-1] == call.shape):
             raise InputError(f"output='hidden' needs one output layer, which {type(self).__name__} lacks.")
         x, head = x.squeeze(0) if call.is_flat else stream.from_rows(x), self.language_head
-        result = (
-            head(x, layer.weight, stream, output, layer.bias)
-            if stopped
-            else head.of_logits(x, stream, output)
-        )
-        return {output: result} if aux is None else {output: result, "aux_loss": self.balancer.aux_loss(aux)}
+        layer = self.score if self.gives_scores else layer
+        if stopped:
+            outputs = head(x, layer.weight, stream, request, layer.bias)
+        else:
+            outputs = head.of_logits(x, stream, request)
+        if aux is not None:
+            outputs["aux_loss"] = self.balancer.aux_loss(aux).view(stream.given_shape[:-1])
+        return outputs
+
+    def _stopping(self, layer: Any, request: Request) -> contextlib.AbstractContextManager[Any]:
+        """End the model's own `forward` before its logits, if the head can do without them."""
+        if not self.stage.is_last or layer is None:
+            return contextlib.nullcontext()
+        if self.gives_scores:
+            return self.base_model.register_forward_hook(lambda module, _, out: _stop(module, (out[0],)))
+        is_chunked = self.recipe.chunks_loss and type(layer) is nn.Linear  # An adapter changes its type.
+        if is_chunked or request.outputs == ("hidden",):
+            return layer.register_forward_pre_hook(_stop)
+        return contextlib.nullcontext()
 
     def _flat(self, stream: Stream) -> dict[str, Tensor]:
         ids = stream.indices.ids[None]

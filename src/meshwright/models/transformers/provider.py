@@ -28,9 +28,10 @@ from meshwright.models.transformers.norms import use_lean_norms
 from meshwright.models.transformers.outline import outline_of
 from meshwright.models.transformers.recipe import Recipe
 from meshwright.models.transformers.routing import AUX_LOSS_COEF, aux_loss_coef
+from meshwright.models.transformers.scores import classifier_for, use_scores
 from meshwright.models.transformers.stages import cut_stage
 from meshwright.models.transformers.study import Study
-from meshwright.models.transformers.towers import Towers, class_with_towers
+from meshwright.models.transformers.towers import Towers, class_with_towers, text_parts
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
 from meshwright.weights.lazy import LazyTensor
@@ -72,6 +73,22 @@ class TransformersProvider(LanguageModelProvider):
             self._study.max_positions,
         )
 
+    @functools.cached_property
+    def _classifier(self) -> Any:
+        """With scores: the class that the weights are read and written as."""
+        if self._towers:
+            raise InputError(f"{self.describe()} has towers, and so cannot be a reward model yet.")
+        return classifier_for(self._settings, self.skeleton)
+
+    @property
+    def _stored(self) -> Any:
+        """The plain model whose weights this one has."""
+        return self._classifier if self.options.scores else self.skeleton
+
+    @property
+    def output_layer(self) -> str:
+        return text_parts(self.skeleton)[1]
+
     @property
     def _recipe(self) -> Recipe:
         return self._study.recipe
@@ -103,7 +120,7 @@ class TransformersProvider(LanguageModelProvider):
         )
 
     def check(self, layout: DistributedConfig) -> None:
-        name, recipe = type(self.skeleton).__name__, self._recipe
+        name, recipe = type(self._stored).__name__, self._recipe
         if not recipe.is_causal:
             raise InputError(
                 f"{name} lets a token see later ones with this config, so it cannot "
@@ -146,6 +163,8 @@ class TransformersProvider(LanguageModelProvider):
         layers = self._study.stage_layers(runtime.layout)[stage.index] if stage.count > 1 else None
         assemble(model, recipe, head, self.balancing, stage, layers)
         model.uses_dropout, model.max_positions = self.options.dropout, self.max_positions
+        if self.options.scores:
+            use_scores(model, self._classifier.score.in_features, stage.is_last)
         return model.train()
 
     def parallelize(self, module: Any, runtime: Runtime) -> None:
@@ -186,12 +205,12 @@ class TransformersProvider(LanguageModelProvider):
         if self.source is None:
             return {}
         if self._towers is None:
-            return weights.pretrained_tensors(self.source, self.skeleton)
+            return weights.pretrained_tensors(self.source, self._stored, *self.replaced)
         return self._towers.text_tensors(self.source)
 
     def load(self, shards: Sequence[Shard], runtime: Runtime) -> Collection[str]:
         """Buffers that no file holds do not need the source, which may be gone."""
-        saved = self.skeleton.state_dict()
+        saved = self._stored.state_dict()
         return super().load(shards, runtime) if any(shard.name in saved for shard in shards) else ()
 
     def exported_tensors(self, trained: Tensors) -> Tensors:
@@ -203,10 +222,10 @@ class TransformersProvider(LanguageModelProvider):
         return self._towers.whole_name(name) if self._towers else name
 
     def initialize(self, shard: Shard, seed: int) -> None:
-        shard.local.copy_(weights.initial_tensor(self.skeleton, shard.name, seed)[shard.box.slices])
+        shard.local.copy_(weights.initial_tensor(self._stored, shard.name, seed)[shard.box.slices])
 
     def mapper(self) -> Mapper:
-        return weights.TransformersMapper(self.skeleton)
+        return weights.TransformersMapper(self._stored)
 
     def describe(self) -> str:
         return f"Transformers' {type(self.skeleton).__name__}"
@@ -222,7 +241,12 @@ class _MiniatureProvider(TransformersProvider):
 
     def __init__(self, whole: TransformersProvider, miniature: Miniature) -> None:
         options = replace(
-            whole.options, compile=False, float8=None, balancing="none", dropout=miniature.trains
+            whole.options,
+            compile=False,
+            float8=None,
+            balancing="none",
+            dropout=miniature.trains,
+            scores=False,
         )
         vars(self).update(vars(whole))  # It shares the whole model's study.
         self.options, self.source, self._towers, self._miniature = options, None, None, miniature

@@ -97,7 +97,9 @@ def can_split_vocabulary(model: Any) -> bool:
     if not (isinstance(table, nn.Embedding) and type(layer) is nn.Linear):
         return False
     weights = [weight for _, weight in model.named_parameters(remove_duplicate=False)]
-    return sum(weight is table.weight or weight is layer.weight for weight in weights) == 2
+    return sum(weight is table.weight or weight is layer.weight for weight in weights) == (
+        1 if layer.weight is None else 2
+    )
 
 
 def split_vocabulary(model: Any, tp: Axis) -> None:
@@ -107,7 +109,7 @@ def split_vocabulary(model: Any, tp: Axis) -> None:
     split_parameter(table, "weight", 0, tp)
     if is_tied:
         layer.weight, splits_of(layer)["weight"] = table.weight, splits_of(table)["weight"]
-    else:
+    elif layer.weight is not None:
         split_parameter(layer, "weight", 0, tp)
     table.__class__ = mixed(SplitEmbedding, table.__class__)
     table.mine, table.tp = mine, tp

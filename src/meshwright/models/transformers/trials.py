@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from meshwright.kernels.choose import choose_kernels
 from meshwright.models.language.balancing import Balancing
 from meshwright.models.language.head import Head
+from meshwright.models.language.request import Request
 from meshwright.models.language.stream import Stream
 from meshwright.models.provider import Stage
 from meshwright.models.transformers.assemble import assemble
@@ -125,7 +126,7 @@ def run_stages(
     stream = Stream(inputs, np.iinfo(np.int64).max, Mesh(), CPU, divide)
     output: Any = ()
     for stage in stages:
-        output = stage(*output, stream=stream, **rows, output="logits")
+        output = stage(*output, stream=stream, **rows, request=Request(("logits",)))
     return stream.from_rows(output["logits"])
 
 

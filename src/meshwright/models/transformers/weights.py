@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,13 +69,16 @@ class TransformersMapper(Mapper):
         return TransformersMapper(self.model, not self.reverse)
 
 
-def pretrained_tensors(source: Source, model: Any) -> dict[str, LazyTensor]:
+def pretrained_tensors(
+    source: Source, model: Any, added: Collection[str] = (), dropped: Collection[str] = ()
+) -> dict[str, LazyTensor]:
+    """The source may lack what was `added` to a causal model, and hold what was `dropped` from it."""
     tensors = tie(source.name, TransformersMapper(model)(source.tensors()), tied_names(model))
     shapes = saved_shapes(model)
     may_lack, may_add = private.ignored_on_load(model)
     optional = _matching(shapes.keys() - tensors.keys(), may_lack)
     unused = _matching(tensors.keys() - shapes.keys(), [*_STALE, *may_add])
-    return check_fit(source.name, tensors, shapes, optional, unused)
+    return check_fit(source.name, tensors, shapes, [*optional, *added], [*unused, *dropped])
 
 
 @torch.no_grad()

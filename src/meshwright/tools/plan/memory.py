@@ -14,6 +14,7 @@ from meshwright.tools.plan.workload import (
     distinct_ranks,
     sizes_of,
     spread,
+    stages_by_rank,
     units_of,
 )
 
@@ -48,6 +49,12 @@ def _peak(work: Workload, choice: Choice, rank: int, stages: tuple[StageContents
     blocks = [(unit, n) for layer, n in layers for unit in units_of(work, layer, part.tp, part.ep)]
     roots = [(units_of(work, work.tables(s.first, s.last), part.tp, part.ep)[0], 1) for s in stages]
     weights, gradients, state = _resident(work, choice, roots, blocks)
+    frozen = [
+        _frozen(other, choice.for_pass, rank, work.config.task.name == "distill") for other in work.copies
+    ]
+    weights += sum(held for held, _, _ in frozen)
+    if work.keeps_initial:
+        weights += sum(n * u.trained / spread(layout, u)[0] for u, n in roots + blocks) * work.main_itemsize
 
     # FSDP's buffers. A pipeline gathers and reduces outside its steady state.
     wrapped = [(unit, n) for unit, n in blocks if _is_wrapped(layout, unit) and layout.pp == 1]
@@ -65,7 +72,7 @@ def _peak(work: Workload, choice: Choice, rank: int, stages: tuple[StageContents
     one_layer = max((kept for _, kept, _ in saved), default=0)
     working = max((extra for _, _, extra in saved), default=0)
     micro_batch = sum(n * kept for n, kept, _ in saved) + (len(stages) - last) * stream
-    head, loss = _loss(work, part, table) if last else (0, 0)
+    head, loss = _loss(work, part, table) if last and not work.scores else (0, 0)
     # torch keeps a buffer for everything that a stage receives in a step, both ways.
     received = sum(2 - stage.first - stage.last for stage in stages) * count * stream
     flying = _in_flight(choice, rank)
@@ -77,7 +84,7 @@ def _peak(work: Workload, choice: Choice, rank: int, stages: tuple[StageContents
         earlier = _resident(work, choice, roots[-1:], top)[1]
     in_fsdp = _is_wrapped(layout, table)
     head_gradient = lookup = 0
-    if last and (in_fsdp or count == 1):
+    if last and not work.scores and (in_fsdp or count == 1):
         head_gradient = table.trained * (size if in_fsdp else work.main_itemsize)
     if first and work.embedding.trained:
         lookup = table.size * size * (2 if work.arch.tied and last else 1)
@@ -98,7 +105,27 @@ def _peak(work: Workload, choice: Choice, rank: int, stages: tuple[StageContents
         "the tables' reduction": received + gradients + root * (size + work.reduce_itemsize),
         "the update": received + gradients + rounding + orthogonalising,
     }
-    return Memory(weights, gradients, state, max(moments.values()) - gradients)
+    moments["a frozen model's pass"] = received + max((running for _, running, _ in frozen), default=0)
+    taught = sum(kept for _, _, kept in frozen)
+    return Memory(weights, gradients, state, max(moments.values()) + taught - gradients)
+
+
+def _frozen(work: Workload, choice: Choice, rank: int, teaches: bool) -> tuple[float, float, float]:
+    """A frozen model's bytes: its shards, what it needs on top as it runs, and what the loss keeps of it."""
+    layout, part, size = choice.layout, choice.layer_settings, work.itemsize
+    stages = stages_by_rank(work, layout)[rank]
+    layers = [kind for stage in stages for kind in stage.layers]
+    blocks = [(unit, n) for layer, n in layers for unit in units_of(work, layer, part.tp, part.ep)]
+    roots = [(units_of(work, work.tables(s.first, s.last), part.tp, part.ep)[0], 1) for s in stages]
+    held = sum(n * unit.size * size / spread(layout, unit)[0] for unit, n in roots + blocks)
+    running = _resident(work, choice, roots, blocks)[0] - held
+    if choice.reshards:
+        running += 2 * size * max((unit.size for unit, _ in blocks if _is_wrapped(layout, unit)), default=0)
+    running += max((_activations(work, layer, part)[1] for layer, _ in layers), default=0)
+    if not (teaches and any(stage.last for stage in stages)):
+        return held, running, 0
+    table = units_of(work, (work.head,), part.tp, part.ep)[0]
+    return held, running, (table.size + choice.batches.count * sizes_of(work, False, part).whole) * size
 
 
 def _is_wrapped(layout: DistributedConfig, unit: Unit) -> bool:

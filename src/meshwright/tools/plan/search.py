@@ -114,6 +114,8 @@ def _layouts(work: Workload, gpus: int, held: Collection[str], replicate: bool) 
                     if refusal := _refusal(work, name, degree):
                         raise refusal
                 distinct_ranks(work, layout)
+                for other in work.copies:
+                    distinct_ranks(other, layout.for_other_model())
                 found.append(layout)
             except InputError as error:
                 refusals.append(error)
@@ -125,7 +127,7 @@ def _layouts(work: Workload, gpus: int, held: Collection[str], replicate: bool) 
 @functools.lru_cache(1 << 10)
 def _refusal(work: Workload, dimension: str, degree: int) -> InputError | None:
     try:
-        work.model.check(DistributedConfig.model_validate({dimension: degree}))
+        work.check(DistributedConfig.model_validate({dimension: degree}))
     except InputError as error:
         return error
     return None
@@ -148,7 +150,9 @@ def _degrees(
         options("tp", [d for d in factors if arch.heads % d == 0 and d <= widest]),
         options("pp", [d for d in factors if d <= min(arch.layers, deepest)]),
         options("cp", [d for d in factors if d <= longest and (d.bit_count() == 1 or not bounded)]),
-        options("ep", [d for d in factors if (arch.experts or 1) % d == 0]),
+        options(
+            "ep", [d for d in factors if (max(w.arch.experts for w in (work, *work.copies)) or 1) % d == 0]
+        ),
     ):
         dp, uneven = divmod(gpus, tp * pp * cp)
         if bounded and (uneven or dp > work.config.train.global_batch_size):

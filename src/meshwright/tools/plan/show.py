@@ -30,7 +30,7 @@ def memory_of(memory: Memory) -> dict[str, Any]:
 def record_of(work: Workload, row: Row, held: Collection[str]) -> dict[str, Any]:
     """A row as JSON. It assumes full sequences, and has no total time if the run's length is in epochs."""
     train, choice, seconds = work.config.train, row.choice, row.time.total
-    tokens = train.global_batch_size * work.config.data.seq_len
+    tokens = train.global_batch_size * work.sequences * work.config.data.seq_len
     steps = train.steps or (train.tokens and math.ceil(train.tokens / tokens))
     peak = work.hardware.tflops * 1e12 * choice.layout.world_size
     overrides = [

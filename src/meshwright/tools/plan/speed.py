@@ -48,7 +48,9 @@ class StepTime(NamedTuple):
 
 def step_time(work: Workload, choice: Choice) -> StepTime:
     ranks = distinct_ranks(work, choice.layout)
-    return max((_rank_time(work, choice, stages) for stages in ranks), key=sum)
+    own = max((_rank_time(work, choice, stages) for stages in ranks), key=sum)
+    passes = [step_time(other, choice.for_pass) for other in work.passes]
+    return StepTime(*map(sum, zip(own, *passes, strict=True)))
 
 
 def _rank_time(work: Workload, choice: Choice, stages: tuple[StageContents, ...]) -> StepTime:
@@ -61,7 +63,7 @@ def _rank_time(work: Workload, choice: Choice, stages: tuple[StageContents, ...]
             busy, waiting = _layer_time(work, layer, part)
             compute, blocking = compute + n * busy, blocking + n * waiting
             owners.append((layer, n))
-        compute += _head_time(work, part) if stage.last else 0
+        compute += _head_time(work, part) if stage.last and not work.scores else 0
         stream = sizes_of(work, False, part).whole * work.itemsize
         blocking += 2 * (stage.first + stage.last) * _ring(hardware, stream, part.tp, 1)
         for owner, n in owners:
@@ -70,7 +72,11 @@ def _rank_time(work: Workload, choice: Choice, stages: tuple[StageContents, ...]
                 summed = unit.trained * work.reduce_itemsize
                 into = _ring(hardware, unit.size * work.itemsize, shards, stride)
                 out = _ring(hardware, summed, shards, stride)
-                gather += n * into * (2 if choice.reshards and isinstance(owner, Layer) else 1)
+                gather += (
+                    n
+                    * into
+                    * (2 if choice.reshards and isinstance(owner, Layer) and not work.forward_only else 1)
+                )
                 reduce += n * out
                 replicate += n * 2 * _ring(hardware, summed / shards, copies, stride * shards)
                 # Nothing runs beside the tables' own gather and reduction.
@@ -116,31 +122,31 @@ def _layer_time(work: Workload, layer: Layer, part: LayerSettings) -> tuple[floa
     arch, hardware, s, size = work.arch, work.hardware, sizes_of(work, layer.sparse, part), work.itemsize
     # How many extra forwards recomputation runs: of everything, and of the element-wise work.
     again, cheap_again = int(part.recompute == "full"), int(part.recompute != "none")
-    seconds = 0.0
+    seconds, back = 0.0, int(not work.forward_only)
     for weight in layer.weights:
         if weight.is_matrix:
             *stack, rows, columns = local_shape(arch, weight.shape, weight.cut, part.tp, part.ep)
             count = math.prod(stack)
             tokens = s.routed // arch.hidden_size if weight.cut == "ep" else s.tokens
-            passes = (3 if weight.trained else 2) + again
+            passes = 1 + back + weight.trained + again
             in_float8 = bool(work.config.train.float8) and weight.cut not in ("ep", None)
             seconds += passes * _product(work, tokens, count, rows, columns, in_float8)
     attention = 4 * s.q * mean_keys(layer.window, work.config.data.seq_len)
     # Attention's backward costs 2.5 forwards.
-    seconds += (3.5 + again) * attention / (_rate(hardware) * ATTENTION_EFFICIENCY)
+    seconds += (1 + 2.5 * back + again) * attention / (_rate(hardware) * ATTENTION_EFFICIENCY)
     # Norms and residual sums, rotation, the gate, and sorting tokens for the experts.
     moved: float = 8 * s.stream + 2 * (s.q + s.kv) + 4 * s.gathered_kv + 3 * s.inner
     moved = moved * (1 if work.compiled else UNFUSED_TRAFFIC) + s.routed * (6 if part.ep == 1 else 10)
-    seconds += (3 + cheap_again) * _streaming(hardware, moved * size)
+    seconds += (1 + 2 * back + cheap_again) * _streaming(hardware, moved * size)
 
     waiting = (2 if layer.sparse else 4) * _ring(hardware, s.whole * size, part.tp, 1)
     for weight in layer.weights:
         if weight.cut == "gathered" and weight.is_matrix and weight.shape[1] >= arch.head_dim:  # No adapter.
             waiting += _ring(hardware, s.tokens * weight.shape[0] * size, part.tp, 1)
     waiting += _ring(hardware, 2 * s.kv * part.cp * size, part.cp, part.tp)
-    waiting *= 2 + again
-    waiting += (2 + again) * 2 * _all_to_all(hardware, s.routed * size, part.ep)
-    host = (3 + cheap_again) * LAUNCH_SECONDS[work.compiled] * (2 if layer.sparse else 1)
+    waiting *= 1 + back + again
+    waiting += (1 + back + again) * 2 * _all_to_all(hardware, s.routed * size, part.ep)
+    host = (1 + 2 * back + cheap_again) * LAUNCH_SECONDS[work.compiled] * (2 if layer.sparse else 1)
     return max(seconds, host - waiting), waiting
 
 
@@ -149,7 +155,7 @@ def _head_time(work: Workload, part: LayerSettings) -> float:
     tokens = sizes_of(work, False, part).tokens
     rows = -(-work.arch.vocab_size // (part.tp if work.config.distributed.loss_parallel else 1))
     chunks = -(-tokens // work.loss_chunk)
-    passes = 3 if work.head.trained else 2
+    passes = 1 if work.forward_only else 2 + work.head.trained
     products = passes * _product(work, tokens, chunks, rows, work.arch.hidden_size, False)
     # The logits are widened, normalised, exponentiated and rounded: about 28 bytes each.
     return products + _streaming(work.hardware, 28 * tokens * rows)

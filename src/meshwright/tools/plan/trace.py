@@ -16,9 +16,9 @@ from meshwright.config import Config
 from meshwright.config.hardware import Hardware
 from meshwright.data.batches.datasets import Data
 from meshwright.errors import InputError
-from meshwright.job.build import build_stage
+from meshwright.job.build import Model
 from meshwright.job.code import Code
-from meshwright.job.resolve import Resolved, resolve
+from meshwright.job.resolve import Resolved, resolve, task_of
 from meshwright.kernels.attention import cpu_attention
 from meshwright.kernels.choose import Kernels
 from meshwright.models.provider import Stage
@@ -27,6 +27,7 @@ from meshwright.parallel.pipeline import Pipeline, Run, Shapes
 from meshwright.runtime import private
 from meshwright.runtime.session import Over, Runtime, start_runtime
 from meshwright.step.engine import Engine
+from meshwright.step.executor import real_pipeline
 from meshwright.tools.outline import without_source
 from meshwright.tools.plan.memory import Memory, fullest_rank
 from meshwright.tools.plan.search import Row, choice_of
@@ -45,7 +46,7 @@ def trace_fullest(config: Config, gpus: int, hardware: Hardware) -> tuple[int, M
     stride, ranks, estimates = gpus // choice.layout.pp, range(choice.layout.pp), {}
     with suppress(Unsupported):
         work = read_workload(config, hardware)
-        work.model.check(choice.layout)
+        work.check(choice.layout)
         fullest, memory = fullest_rank(replace(work, compiled=False, fused_norms=False), choice)
         estimates = record_of(work, Row(choice, memory, step_time(work, choice)), ())
         estimates["estimated_memory_bytes"] = estimates["memory_bytes"]
@@ -73,8 +74,8 @@ def trace_memory(config: Config, gpus: int, hardware: Hardware, pipeline_rank: i
         resolved = resolved.with_model_options(kernels=Kernels(attention=cpu_attention))
     rank = pipeline_rank * gpus // layout.pp
     with _alone_among(config, rank, gpus) as runtime, _FakingCounter() as counter:
-        lone = partial(_LonePipeline, resolved=resolved, counter=counter, shapes=shapes)
-        engine = Engine(resolved, runtime, lone if layout.pp > 1 else Pipeline)
+        lone = partial(_LonePipeline, counter=counter, shapes=shapes)
+        engine = Engine(resolved, runtime, lone if layout.pp > 1 else real_pipeline)
         try:
             memory = track_step(engine, next(engine.batches(1)), counter)
         except private.fake_tensor.DynamicOutputShapeException as error:
@@ -97,13 +98,15 @@ def with_made_up_data(config: Config, gpus: int) -> Resolved:
         config = without_source(config)
     if config.code.data is not None:
         return resolve(config, gpus, fetch=False)
-    config = config.model_copy(update={"data": type(config.data)(seq_len=config.data.seq_len)})
+    config = config.model_copy(update={"data": type(config.data)(seq_len=config.data.seq_len)}).replace()
     length, vocabulary = config.data.seq_len, config.model.config.get("vocab_size", 2)
-    rows = [
-        {"input_ids": ids, "position_ids": np.arange(length), "attention_mask": np.ones_like(ids)}
-        | {"targets": np.roll(ids, -1)}
-        for ids in np.random.default_rng(0).integers(vocabulary, size=(16, length))
-    ]
+    kind, rows = task_of(config).rows, []
+    shape = (2, length) if kind == "pairs" else (length,)
+    for ids in np.random.default_rng(0).integers(vocabulary, size=(16, *shape)):
+        row = {"input_ids": ids, "attention_mask": np.ones_like(ids), "targets": np.roll(ids, -1)}
+        if kind == "labelled":
+            row |= {f"next_{key}": values for key, values in row.items()} | {"label": np.array(True)}
+        rows.append(row | {"position_ids": np.arange(length)} if kind == "documents" else row)
     return resolve(config, gpus, Code(data=Data(rows)), fetch=False)
 
 
@@ -126,25 +129,26 @@ def _alone_among(config: Config, rank: int, gpus: int) -> Iterator[Runtime]:
 class _LonePipeline(Pipeline):
     """A pipeline to which no peer sends anything. It notes the shapes between stages in `shapes`."""
 
-    def __init__(self, *args: Any, resolved: Resolved, counter: MemoryCounter, shapes: dict[int, Shapes]):
-        super().__init__(*args)
-        self._stages, self._resolved, self._counter, self._shapes = args[0], resolved, counter, shapes
+    def __init__(self, model: Model, *args: Any, counter: MemoryCounter, shapes: dict[int, Shapes]):
+        super().__init__(model.stages, *args)
+        self._model, self._counter, self._shapes = model, counter, shapes
 
     def forward(self, run: Run, count: int) -> dict[int, Shapes]:
+        before = self._counter.peak
         for micro_batch in range(count):
             self._forward_from_the_start(run, micro_batch)
         gc.collect()
-        self._counter.peak = self._counter.live  # The other ranks' stages are not this rank's memory.
+        self._counter.peak = max(before, self._counter.live)  # Other ranks' stages do not count.
         return self._shapes
 
     @torch.no_grad()
     def _forward_from_the_start(self, run: Run, micro_batch: int) -> None:
         """Each earlier stage of another rank is built here, run, and dropped again."""
-        stages, count = self._stages, self._layout.stage_count
+        stages, count = self._model.stages, self._layout.stage_count
         mine, carried = set(stages), tuple[Tensor, ...]()
         for index in range(max(mine) + 1):
             if index not in mine:
-                stages[index] = build_stage(Stage(index, count), self._resolved, self._runtime, False)
+                stages[index] = self._model.build_stage(Stage(index, count))
             carried = tuple(private.tensors_in(run(index, micro_batch, carried)))
             if index + 1 < count:
                 self._shapes[index + 1] = [(tensor.shape, tensor.dtype) for tensor in carried]

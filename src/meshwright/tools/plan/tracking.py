@@ -82,10 +82,9 @@ def track_step(engine: Engine, batch: Batch, counter: MemoryCounter) -> Memory:
     totals = engine.compute_gradients(batch)
     gradients = bytes_of(shard.local.grad for shard in weights.trainable if shard.local.grad is not None)
     engine.update(totals)
-    parameters = [
-        private.local_tensor(p) for stage in engine.model.stages.values() for p in stage.parameters()
-    ]
-    held = bytes_of([*parameters, *(shard.local for shard in engine.model.shards)])
+    models = [engine.model, *(frozen.held for frozen in engine.passes.frozen.values())]
+    parameters = [private.local_tensor(p) for m in models for s in m.stages.values() for p in s.parameters()]
+    held = bytes_of([*parameters, *(shard.local for model in models for shard in model.shards)])
     state = bytes_of(value for _, _, value in engine.optimizers.state() if isinstance(value, torch.Tensor))
     return Memory(held, gradients, state, counter.peak - held - gradients - state)
 

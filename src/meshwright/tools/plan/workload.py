@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from meshwright.config import Config, DistributedConfig
@@ -63,6 +63,24 @@ class Workload:
     loss_chunk: int
     flops_per_token: float
     """As the trainer counts them for MFU: without recomputation."""
+    sequences: int = 1
+    """How many sequences a row of the batch is."""
+    scores: bool = False
+    """Whether a score replaces the output layer."""
+    forward_only: bool = False
+    passes: tuple["Workload", ...] = ()
+    """The model of each pass that the task runs without gradients."""
+    copies: tuple["Workload", ...] = ()
+    """Those of them that have weights of their own."""
+    keeps_initial: bool = False
+    """Whether the first values of the trained weights are kept, as the reference under LoRA."""
+
+    def check(self, layout: DistributedConfig) -> None:
+        """Raise an `InputError` for a layout that one of the job's models does not take."""
+        is_for_others = not self.arch.experts and any(other.arch.experts for other in self.copies)
+        self.model.check(layout.model_copy(update={"ep": 1}) if is_for_others else layout)
+        for other in self.copies:
+            other.model.check(layout.for_other_model(bool(other.arch.experts)))
 
     @property
     def arch(self) -> Sizes:
@@ -84,6 +102,7 @@ class Workload:
 
     def tables(self, first: bool, last: bool) -> tuple[Weight, ...]:
         """The embedding and the output layer, as far as a stage has them, and the `others`."""
+        last = last and not self.scores
         if first and last and not self.arch.tied:
             return self.embedding, self.head, *self.others
         return ((self.embedding,) if first else (self.head,) if last else ()) + self.others
@@ -111,6 +130,10 @@ class Choice(NamedTuple):
     def layer_settings(self) -> LayerSettings:
         layout = self.layout
         return LayerSettings(self.batches.rows, layout.tp, layout.cp, layout.ep, self.recompute)
+
+    @property
+    def for_pass(self) -> "Choice":
+        return self._replace(layout=self.layout.for_other_model(), recompute="none")
 
     @property
     def reshards(self) -> bool:
@@ -143,7 +166,7 @@ class ActivationSizes(NamedTuple):
 
 @functools.lru_cache(1 << 14)
 def sizes_of(work: Workload, sparse: bool, part: LayerSettings) -> ActivationSizes:
-    arch, tp, length = work.arch, part.tp, part.rows * work.config.data.seq_len
+    arch, tp, length = work.arch, part.tp, part.rows * work.sequences * work.config.data.seq_len
     tokens = -(-length // (part.cp * 16 * tp)) * 16 * tp
     ways = tp if work.model.splits_heads and arch.heads % tp == 0 else 1
     kv_heads = arch.kv_heads if arch.kv_heads % ways else arch.kv_heads // ways
@@ -198,24 +221,57 @@ def spread(layout: DistributedConfig, unit: Unit) -> tuple[int, int]:
 
 def distinct_ranks(work: Workload, layout: DistributedConfig) -> dict[tuple[StageContents, ...], int]:
     """Each set of stages that a pipeline rank holds, and the earliest rank that holds such a set."""
+    by_rank = stages_by_rank(work, layout)
+    return {stages: by_rank.index(stages) for stages in by_rank}
+
+
+def stages_by_rank(work: Workload, layout: DistributedConfig) -> list[tuple[StageContents, ...]]:
     split = layout.pp_split if layout.pp > 1 else None
-    return _distinct_ranks(work, layout.pp, layout.pp_schedule, layout.stages_per_rank, split)
+    return _stages_by_rank(work, layout.pp, layout.pp_schedule, layout.stages_per_rank, split)
 
 
 @functools.lru_cache(256)
-def _distinct_ranks(
+def _stages_by_rank(
     work: Workload, pp: int, schedule: Any, per_rank: int, split: Any
-) -> dict[tuple[StageContents, ...], int]:
+) -> list[tuple[StageContents, ...]]:
     layout = DistributedConfig(pp=pp, pp_schedule=schedule, pp_stages_per_rank=per_rank, pp_split=split)
     by_rank: list[tuple[StageContents, ...]] = [()] * pp
     for index, cut in enumerate(split_layers(work.model.layer_flops, layout, work.model.head_flops)):
         layers = tuple(Counter(work.layers[cut.start : cut.stop]).items())
         stage = StageContents(layers, first=index == 0, last=index == layout.stage_count - 1)
         by_rank[layout.rank_of_stage(index)] += (stage,)
-    return {stages: by_rank.index(stages) for stages in by_rank}
+    return by_rank
 
 
 def read_workload(config: Config, hardware: Hardware) -> Workload:
+    work = _model_workload(config, hardware)
+    if config.task.name == "language" and config.code.task is None:
+        return work
+    from meshwright.job.companions import job_of  # A task needs torch.
+    from meshwright.job.resolve import task_of
+
+    task, alone = task_of(config), {}
+    work = replace(work, sequences=2 if task.rows == "pairs" else 1, scores=task.scores)
+    models = [run.model for run in task.passes().values()]
+    for model in set(models):
+        job = config if model is None or model.source is None else job_of(model, config)
+        frozen = job.replace(model={"freeze": ["*"]}).model_copy(update={"distributed": config.distributed})
+        scores = task.scores and job is config
+        alone[model] = replace(
+            _model_workload(frozen, hardware), sequences=work.sequences, scores=scores, forward_only=True
+        )
+    passes = tuple(alone[model] for model in models)
+    return replace(
+        work,
+        passes=passes,
+        copies=tuple(alone[model] for model in alone if model and (model.source or not config.lora)),
+        keeps_initial=bool(config.lora) and any(model and model.source is None for model in models),
+        flops_per_token=work.flops_per_token
+        + sum(sum(w.model.layer_flops, w.model.head_flops) / 3 for w in passes),
+    )
+
+
+def _model_workload(config: Config, hardware: Hardware) -> Workload:
     model, lora, optimizer = job_outline(config), config.lora, config.optimizer
     if not model.layers:
         raise Unsupported(f"the layers of {model.name} are not known")

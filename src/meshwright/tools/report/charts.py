@@ -37,7 +37,7 @@ class Chart(NamedTuple):
 
 
 def draw(runs: Sequence[ReportedRun]) -> list[Chart]:
-    """Draw the trainer's metrics, and then a chart for each other one. What no run has is left out."""
+    """Draw the trainer's metrics, with the task's after the losses. What no run has is left out."""
     keys = list(dict.fromkeys(key for run in runs for key in run.series))
     phases = [key for key in keys if key.startswith("time/") and key != "time/step"]
     log_scale = {"type": "log", "nticks": 4, "tickformat": "~g"}  # Or the tick at 0.2 would read "2".
@@ -62,7 +62,20 @@ def draw(runs: Sequence[ReportedRun]) -> list[Chart]:
     ]
     if phases:
         charts.append(Chart("Where a step's time goes (mean seconds)", _phases(runs, phases)))
-    return charts + [Chart(key, _lines(runs, [key], {})) for key in keys if key not in drawn]
+    others = _grouped([key for key in keys if key not in drawn])
+    own = [Chart(title, _lines(runs, members, {})) for title, members in others.items()]
+    losses = sum(chart.title.lower().endswith("loss") for chart in charts[:2])
+    return charts[:losses] + own + charts[losses:]
+
+
+def _grouped(keys: list[str]) -> dict[str, list[str]]:
+    """A task's metric shares a chart with its held-out values, and the rewards share one."""
+    groups: dict[str, list[str]] = {}
+    for key in keys:
+        rest = key.removeprefix("eval/")
+        name = next((name for name in (rest, rest.partition("/")[2]) if name in keys), key)
+        groups.setdefault("rewards" if name.startswith("rewards/") else name, []).append(key)
+    return groups
 
 
 def _text(name: str) -> str:

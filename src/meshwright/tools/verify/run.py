@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from meshwright.checkpoint.store import open_checkpoint
 from meshwright.checkpoint.writing import write_checkpoint
@@ -132,10 +131,9 @@ class _VerifiedTrainer(Trainer):
 
     def start(self) -> Engine:
         """Build the model without dropout, give it its initial weights, and call `Callback.on_start`."""
-        self._engine = engine = Engine(self._resolved.with_model_options(dropout=False), self.runtime)
-        for module in (module for stage in engine.model.stages.values() for module in stage.modules()):
-            _turn_off_dropout(module)
+        self._engine = engine = Engine(self._resolved.without_dropout(), self.runtime)
         fill_model(engine.model, self.config.train.seed, self.runtime, live_adapters=True)
+        engine.passes.fill()
         self._notify("on_start")
         return engine
 
@@ -170,13 +168,6 @@ def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> T
             load = resolved.language.expert_load if resolved.language else None
             trace.loads.append([] if load is None else load.tolist())
         return trace
-
-
-def _turn_off_dropout(module: nn.Module) -> None:
-    if isinstance(module, nn.MultiheadAttention | nn.RNNBase):
-        module.dropout = 0.0
-    elif "Dropout" in type(module).__name__ and hasattr(module, "p"):
-        module.p = 0.0  # type: ignore[assignment]
 
 
 def _differences(

@@ -33,10 +33,9 @@ def shrink(config: Config, nproc: int, steps: int, folder: Path, held: Collectio
         raise InputError("--shrink cannot narrow a model of your own; the job names code.model.")
     given = _fitted(config.distributed, nproc, held)
     layout = given.resolve(nproc)
-    try:
-        small = _small_decoder(config, builtin_architecture(config), layout, folder)
-    except Unsupported:
-        small = _small_transformers(config, layout, folder)
+    small = _small_model(config, layout, folder)
+    if config.task.frozen_source is not None:
+        small = _with_small_companion(small, config, layout, folder)
 
     batch = config.train.global_batch_size
     rows = min(plan_batches(batch, config.train.micro_batch_size, layout).rows, 2)
@@ -57,6 +56,30 @@ def shrink(config: Config, nproc: int, steps: int, folder: Path, held: Collectio
     return small
 
 
+def _small_model(config: Config, layout: DistributedConfig, folder: Path) -> Config:
+    try:
+        return _small_decoder(config, builtin_architecture(config), layout, folder)
+    except Unsupported:
+        return _small_transformers(config, layout, folder)
+
+
+def _with_small_companion(small: Config, config: Config, layout: DistributedConfig, folder: Path) -> Config:
+    """Shrink the teacher or the reference too, to the small model's vocabulary, and save it as a source."""
+    from meshwright.job.companions import job_of
+    from meshwright.models.transformers.miniature import save_random
+    from meshwright.tasks.task import Frozen
+
+    alone, place = job_of(Frozen(config.task.frozen_source, config.task.revision), config), folder / "frozen"
+    place.mkdir()
+    keys = model_keys(
+        _small_model(alone, layout.for_other_model(bool(job_outline(alone).sizes.experts)), place)
+    )
+    size, text = job_outline(small).sizes.vocab_size, keys.get("text_config", keys)
+    text |= {"vocab_size": size, "pad_token_id": (pad := text.get("pad_token_id")) and pad % size}
+    source = str(save_random(keys, place / "model"))
+    return small.replace(task={"teacher" if config.task.teacher else "reference": source, "revision": None})
+
+
 def _small_decoder(config: Config, arch: Architecture, layout: DistributedConfig, folder: Path) -> Config:
     check_layout(arch, layout)
     split = [min(count, 2) for count in layout.pp_split] if layout.pp > 1 and layout.pp_split else None
@@ -67,7 +90,7 @@ def _small_decoder(config: Config, arch: Architecture, layout: DistributedConfig
             arch.vocab_size, MAX_VOCABULARY // layout.tp * layout.tp + arch.vocab_size % layout.tp
         )
         keys["pad_token_id"] = arch.pad_id and arch.pad_id % size
-        small = small.model_copy(update={"data": _made_up_data(config.data, range(size), MAX_LENGTH, folder)})
+        small = small.model_copy(update={"data": _made_up_data(config, range(size), MAX_LENGTH, folder)})
     return _without_lost_patterns(
         small.replace(model={"config": keys}, distributed={"pp_split": split}), arch
     )
@@ -76,7 +99,7 @@ def _small_decoder(config: Config, arch: Architecture, layout: DistributedConfig
 def _small_transformers(config: Config, layout: DistributedConfig, folder: Path) -> Config:
     """The model is narrowed as for the check before a job's first step, so it keeps its depth."""
     from meshwright.models.transformers.config import known_keys, transformers_config
-    from meshwright.models.transformers.miniature import save_with_towers
+    from meshwright.models.transformers.miniature import save_random
     from meshwright.models.transformers.narrow import ROW_LENGTH, narrow, text_ids
     from meshwright.models.transformers.towers import class_with_towers
 
@@ -97,8 +120,8 @@ def _small_transformers(config: Config, layout: DistributedConfig, folder: Path)
     if config.model.source is not None and class_with_towers(
         settings
     ):  # Only a source leaves its towers out.
-        model |= {"source": str(save_with_towers(keys, folder / "source")), "config": {}}
-    small = config.model_copy(update={"data": _made_up_data(config.data, ids, ROW_LENGTH, folder)})
+        model |= {"source": str(save_random(keys, folder / "source")), "config": {}}
+    small = config.model_copy(update={"data": _made_up_data(config, ids, ROW_LENGTH, folder)})
     return small.replace(model=model)
 
 
@@ -168,15 +191,25 @@ def _smaller(
     return changes
 
 
-def _made_up_data(data: DataConfig, vocabulary: range, longest: int, folder: Path) -> DataConfig:
-    """Write documents of uneven length whose first tokens are not supervised."""
-    draw, length, path = random.Random(0), min(data.seq_len, longest), folder / "rows.jsonl"
+def _made_up_data(config: Config, vocabulary: range, longest: int, folder: Path) -> DataConfig:
+    """Write rows of the task's kind and of uneven length, whose first tokens are not supervised."""
+    from meshwright.job.resolve import task_of
+
+    draw, length, path = random.Random(0), min(config.data.seq_len, longest), folder / "rows.jsonl"
+    kind = task_of(config).rows
     with path.open("w") as file:
         for _ in range(256):
             ids = draw.choices(vocabulary, k=draw.randint(2, max(length, 2)))
             given = draw.randrange(len(ids) // 2)
-            print(json.dumps({"input_ids": ids, "labels": [-100] * given + ids[given:]}), file=file)
-    return DataConfig(train=str(path), seq_len=length, pack=data.pack, cache_dir=str(folder / "cache"))
+            row: dict[str, Any] = {"input_ids": ids, "labels": [-100] * given + ids[given:]}
+            if kind == "pairs":
+                other = draw.choices(vocabulary, k=draw.randint(2, max(length - given, 2)))
+                row = {"prompt_ids": ids[:given], "chosen_ids": ids[given:], "rejected_ids": other}
+            elif kind == "labelled":
+                row = {"prompt_ids": ids[:given], "completion_ids": ids[given:], "label": draw.random() < 0.5}
+            print(json.dumps(row), file=file)
+    pack = config.data.pack and kind == "documents"
+    return DataConfig(train=str(path), seq_len=length, pack=pack, cache_dir=str(folder / "cache"))
 
 
 def _without_lost_patterns(small: Config, original: Architecture) -> Config:
