@@ -28,7 +28,7 @@ class Clock:
             os._exit(0)
 
 
-def ours(workload, rows_file, folder, clock, compile="auto"):
+def ours(workload, rows_file, folder, clock, **train):
     import meshwright
 
     class Tick(meshwright.Callback):
@@ -36,7 +36,7 @@ def ours(workload, rows_file, folder, clock, compile="auto"):
             clock.tick()
 
     job = job_of(workload, rows_file, folder)
-    job["train"]["compile"] = compile
+    job["train"] |= train
     meshwright.Trainer(job, callbacks=[Tick()]).fit()
 
 
@@ -121,6 +121,26 @@ def trl(workload, rows_file, folder, clock, **options):
     ).train()
 
 
+def trl_dpo(workload, rows_file, folder, clock, rows_at_once=None, **options):
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import DPOConfig, DPOTrainer
+
+    callbacks, arguments = _arguments(workload, folder, clock)
+    if rows_at_once:
+        options["per_device_train_batch_size"] = rows_at_once
+        options["gradient_accumulation_steps"] = workload.rows // rows_at_once
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    rows = [{key: [{"role": roles[key], "content": row[key]}] for key in roles} for row in _rows(rows_file)]
+    DPOTrainer(
+        _model(workload),
+        args=DPOConfig(**arguments | options, max_length=workload.length),
+        train_dataset=Dataset.from_list(rows),
+        peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"),
+        callbacks=callbacks,
+    ).train()
+
+
 # Each with its ranks, which share the cores.
 CONTENDERS = {
     "meshwright": (ours, 1),
@@ -131,6 +151,9 @@ CONTENDERS = {
     "FSDP2 loop, 2 ranks": (fsdp_loop, 2),
     "TRL, padded": (trl, 1),
     "TRL, padding-free": (partial(trl, padding_free=True, max_length=None), 1),
+    "TRL's DPO": (trl_dpo, 1),
+    "TRL's DPO, a pair at a time": (partial(trl_dpo, rows_at_once=1), 1),
+    "meshwright, a pair at a time": (partial(ours, micro_batch_size=1), 1),
 }
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ PEERS = {
     "experts": ["Trainer", "Trainer, 2 ranks"],
     "gemma3": PRETRAINING,
     "lora": ["TRL, padded", "TRL, padding-free"],
+    "dpo": ["TRL's DPO", "TRL's DPO, a pair at a time"],
 }
 
 
@@ -99,12 +100,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default: all")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--gsm8k", help="GSM8K's training rows as JSONL, for the lora workload")
+    parser.add_argument("--gsm8k", help="GSM8K's training rows as JSONL, for lora and dpo")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.workloads or WORKLOADS:
             if WORKLOADS[name].lora and not arguments.gsm8k:
-                print("\nlora is left out: it needs GSM8K's rows (make bench GSM8K=train.jsonl).")
+                print(f"\n{name} is left out: it needs GSM8K's rows (make bench GSM8K=train.jsonl).")
             else:
                 compare(name, arguments.rounds, arguments.gsm8k, folder)
 

@@ -40,6 +40,7 @@ class Workload:
     config: dict = field(default_factory=dict)
     source: str | None = None
     lora: bool = False
+    task: str = "language"
 
 
 WORKLOADS = {
@@ -48,13 +49,28 @@ WORKLOADS = {
     "experts": Workload(16, 256, 10, config=EXPERTS),
     "gemma3": Workload(16, 256, 10, config=GEMMA_3),
     "lora": Workload(8, 512, 4, warmup=1, source="HuggingFaceTB/SmolLM2-135M-Instruct", lora=True),
+    "dpo": Workload(4, 512, 3, warmup=1, source="HuggingFaceTB/SmolLM2-135M-Instruct", lora=True, task="dpo"),
 }
+
+
+def gsm8k_pairs(path):
+    """Each question's true answer, against the same with another final number."""
+    draw, pairs = random.Random(0), []
+    for row in map(json.loads, Path(path).read_text().splitlines()):
+        steps, _, result = row["answer"].rpartition("#### ")
+        wrong = int(result.replace(",", "")) + draw.choice([-1, 1]) * draw.randint(1, 9)
+        pairs.append(
+            {"prompt": row["question"], "chosen": row["answer"], "rejected": f"{steps}#### {abs(wrong)}"}
+        )
+    return [pair for pair in pairs if pair["chosen"] != pair["rejected"]]
 
 
 def write_rows(workload, path, gsm8k=None):
     """Every contender reads these rows in this order: full rows of random ids, or GSM8K's first."""
     count = workload.rows * (workload.warmup + workload.steps + 1)
-    if workload.lora:
+    if workload.task == "dpo":
+        rows = gsm8k_pairs(gsm8k)[:count]
+    elif workload.lora:
         pairs = map(json.loads, Path(gsm8k).read_text().splitlines()[:count])
         rows = [{"prompt": pair["question"], "completion": pair["answer"]} for pair in pairs]
     else:
@@ -75,6 +91,7 @@ def job_of(workload, rows_file, folder):
             "shuffle": False,
             "cache_dir": str(Path(folder, "cache")),
         },
+        "task": {"name": workload.task},
         "train": {
             "steps": workload.warmup + workload.steps + 1,
             "global_batch_size": workload.rows,

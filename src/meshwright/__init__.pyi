@@ -37,7 +37,14 @@ from .tasks.dpo import DPOTask as DPOTask
 from .tasks.kto import KTOTask as KTOTask
 from .tasks.language import LanguageTask as LanguageTask
 from .tasks.reward import RewardTask as RewardTask
-from .tasks.task import Context as Context, Frozen as Frozen, Loss as Loss, Pass as Pass, Task as Task
+from .tasks.task import (
+    Context as Context,
+    Frozen as Frozen,
+    Loss as Loss,
+    Pass as Pass,
+    Task as Task,
+    Traits as Traits,
+)
 from .train.loop import Result as Result
 from .train.trainer import Trainer as Trainer
 from .weights.lazy import LazyTensor as LazyTensor

@@ -10,7 +10,7 @@ from meshwright.job.resolve import resolve
 from meshwright.kernels.attention import flash_attention
 from meshwright.kernels.choose import choose_kernels
 from meshwright.kernels.sinks import FLASH_PASSES
-from meshwright.parallel.loss import OutputLayer, cross_entropy_sum
+from meshwright.parallel.loss import OutputLayer, cross_entropy_loss, summed_loss
 from meshwright.runtime.mesh import Axis
 from meshwright.runtime.session import start_runtime
 from meshwright.step.engine import Engine
@@ -125,7 +125,8 @@ def test_the_chunked_loss_follows_plain_cross_entropy(compiled):
     kernels = replace(choose_kernels(device, torch.bfloat16, compiled), loss_chunk=128)
     exact = [(0.3 * torch.randn(rows, 64)).bfloat16().float().requires_grad_() for rows in (300, 1000)]
     rounded = [tensor.detach().to(device, torch.bfloat16).requires_grad_() for tensor in exact]
-    found = cross_entropy_sum(rounded[0], OutputLayer(rounded[1]), targets.to(device), kernels, Axis())
+    loss = cross_entropy_loss(targets.to(device), kernels, Axis())
+    found = summed_loss(rounded[0], OutputLayer(rounded[1]), loss, kernels, Axis())
     expected = torch.nn.functional.cross_entropy(exact[0] @ exact[1].T, targets, reduction="sum")
     assert found.item() == pytest.approx(expected.item(), rel=1e-3)
     for ours, theirs in zip(

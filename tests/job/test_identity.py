@@ -21,6 +21,7 @@ INDIRECT = {
     "left_out overlong",
     "train": "steps epochs tokens",
     "checkpoint": "branch_from",
+    "task": "reference teacher revision",
 }
 # A resume may change these.
 FREE = {

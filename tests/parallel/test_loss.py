@@ -4,14 +4,15 @@ import torch.nn.functional as F
 
 from meshwright.kernels.choose import Kernels
 from meshwright.kernels.cross_entropy import compiled_cross_entropy, in_place_cross_entropy, log_probs_of
-from meshwright.parallel.loss import OutputLayer, cross_entropy_sum
+from meshwright.parallel.loss import OutputLayer, cross_entropy_loss, summed_loss, token_losses
 from meshwright.runtime.mesh import Axis
 
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(("tokens", "cap"), [(0, None), (1, None), (23, None), (23, 2.0)])
+@pytest.mark.parametrize("way", ["summed", "by token", "by token, frozen"])
 def test_the_chunked_loss_equals_the_plain_one_and_survives_a_second_backward(
-    tokens, cap, fused, monkeypatch
+    tokens, cap, fused, way, monkeypatch
 ):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     torch.manual_seed(0)
@@ -26,9 +27,16 @@ def test_the_chunked_loss_equals_the_plain_one_and_survives_a_second_backward(
     kernels = Kernels(matmul=matmul, cross_entropy=chunk_loss, loss_chunk=5)
     bias = torch.randn(11, requires_grad=True) if cap else None
     logits = ((hidden @ weight.T + bias) / cap).tanh() * cap if cap else hidden @ weight.T
-    found = 0.3 * cross_entropy_sum(hidden, OutputLayer(weight, bias, cap), targets, kernels, Axis())
-    expected = 0.3 * F.cross_entropy(logits, targets, reduction="sum")
-    inputs = (hidden, weight, bias) if cap else (hidden, weight)
+    loss, inputs = (
+        cross_entropy_loss(targets, kernels, Axis()),
+        (hidden, weight, bias) if cap else (hidden, weight),
+    )
+    if "frozen" in way:
+        inputs, weight, bias = (hidden,), weight.detach(), bias.detach() if cap else None
+    scales = 0.3 if way == "summed" else torch.randn(tokens)
+    function = summed_loss if way == "summed" else token_losses
+    found = (scales * function(hidden, OutputLayer(weight, bias, cap), loss, kernels, Axis())).sum()
+    expected = (scales * F.cross_entropy(logits, targets, reduction="none")).sum()
     gradients = torch.autograd.grad(expected, inputs)
     torch.testing.assert_close(found, expected)
     for _ in range(2):

@@ -7,8 +7,11 @@ import torch.distributed as dist
 
 from benchmarks.memory import CPU, job_of, measure
 from meshwright.launch.local import launch
+from meshwright.tools.plan.memory import fullest_rank
+from meshwright.tools.plan.search import choice_of
 from meshwright.tools.plan.trace import trace_fullest, trace_memory
 from meshwright.tools.plan.tracking import MemoryCounter
+from meshwright.tools.plan.workload import read_workload
 from tests.support import run_command
 
 SMALL = "model.config.num_hidden_layers=4"
@@ -109,6 +112,8 @@ def test_a_tasks_frozen_model_is_traced_too(tmp_path, pp):
     plain = job_of("dense", pp, f"pp={pp} {SMALL}").replace(train={"global_batch_size": 4})
     frozen = plain.replace(code={"task": "traced_task:WithReference", "path": str(tmp_path)})
     alone, both = (trace_memory(config, pp, CPU, pp - 1) for config in (plain, frozen))
+    assert both.total - alone.total == pytest.approx(alone.weights, rel=0.05)
+    alone, both = (fullest_rank(read_workload(c, CPU), choice_of(c, pp))[1] for c in (plain, frozen))
     assert both.total - alone.total == pytest.approx(alone.weights, rel=0.05)
 
 

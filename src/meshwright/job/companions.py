@@ -63,7 +63,7 @@ class Companion:
 
 def frozen_sources(task: Task) -> dict[Frozen, str]:
     """Each model of the task's passes that has a source of its own, and the first pass that runs it."""
-    models = [(run.model, name) for name, run in task.passes().items()]
+    models = [(run.model, name) for name, run in task.forward_passes().items()]
     return {model: name for model, name in reversed(models) if model and model.source is not None}
 
 

@@ -98,7 +98,7 @@ def build_frozen(wanted: Frozen, trained: Model, resolved: Resolved, runtime: Ru
 def reference_origin(resolved: Resolved, runtime: Runtime) -> str | None:
     """If the initial weights are a reference and come from a checkpoint, what tells it from any other."""
     branch = resolved.config.checkpoint.branch_from
-    if branch is None or Frozen() not in [run.model for run in resolved.task.passes().values()]:
+    if branch is None or Frozen() not in [run.model for run in resolved.task.forward_passes().values()]:
         return None
     checkpoint = find_checkpoint(branch, runtime, checksums=False)
     return f"step {checkpoint.step}, saved at {checkpoint.run.time}"

@@ -71,7 +71,7 @@ def resolve(
     task = code.task or named_task(config.task)
     companions = open_companions(task, config)
     # A first look with a stand-in vocabulary refuses a bad model or layout before a corpus is tokenized.
-    provider = choose_provider(config, code, source, task.scores, vocab_size=2**20)
+    provider = choose_provider(config, code, source, task.traits.scores, vocab_size=2**20)
     _check_layout(provider, companions, layout)
     language = as_language_model(provider)
     if config.train.float8 and not (language and language.supports_float8):
@@ -82,7 +82,7 @@ def resolve(
         if (
             config.data.pack
             and code.data is None
-            and task.rows == "documents"
+            and task.traits.rows == "documents"
             and not model.keeps_documents_apart
         ):
             logger.warning(
@@ -95,13 +95,13 @@ def resolve(
         datasets, needed = from_corpus(corpus), corpus.max_token_id + 1
     else:
         tokenizer, datasets, needed = open_tokenizer(config, source), from_user(code.data), 0
-        check_samples(datasets, task.rows)
+        check_samples(datasets, task.traits.rows)
     if code.model is None:
         if source is None and not config.model.config.keys() & {"vocab_size", "text_config"}:
             if not (size := max(tokenizer.vocab_size if tokenizer else 0, needed)):
                 raise InputError("model.config.vocab_size is required with your own data and no tokenizer.")
             config = config.replace(model={"config": {**config.model.config, "vocab_size": size}})
-        provider = language = language_provider(config, source, task.scores)
+        provider = language = language_provider(config, source, task.traits.scores)
         _check_layout(provider, companions, layout)
         _check_fit(config, provider, needed)
     for companion in companions.values():
@@ -117,7 +117,7 @@ def resolve(
     resolved = Resolved(
         config, provider, tokenizer, code, datasets, *_length(config, datasets), task, companions
     )
-    return resolved if task.dropout else resolved.without_dropout()
+    return resolved if task.traits.dropout else resolved.without_dropout()
 
 
 def task_of(config: Config) -> Task:
@@ -160,7 +160,7 @@ def open_data(
                 config = config.replace(data={"tokenizer": other.name})
     tokenizer = open_tokenizer(config, source)
     try:
-        return config, tokenizer, open_corpus(config.data, tokenizer, task.rows, progress=progress)
+        return config, tokenizer, open_corpus(config.data, tokenizer, task.traits.rows, progress=progress)
     except InputError:
         if tokenizer is not None or source is not None:
             raise

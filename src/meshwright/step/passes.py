@@ -16,7 +16,7 @@ class Passes:
     """Every method is a collective call."""
 
     def __init__(self, resolved: Resolved, trained: Executor, runtime: Runtime, make_pipeline: MakePipeline):
-        self._passes = resolved.task.passes()
+        self._passes = resolved.task.forward_passes()
         wanted = dict.fromkeys(run.model for run in self._passes.values())
         self.frozen = {key: build_frozen(key, trained.model, resolved, runtime) for key in wanted if key}
         self._executors = dict.fromkeys(wanted, trained) | {

@@ -4,13 +4,13 @@ from typing import Any
 
 from meshwright.observe.metrics import Mean
 from meshwright.tasks.language import LanguageTask
-from meshwright.tasks.task import Context, Frozen, Loss, Pass
+from meshwright.tasks.task import Context, Frozen, Loss, Pass, Traits
 
 
 class DistillTask(LanguageTask):
     """The mean divergence from the teacher, and optionally the language loss."""
 
-    dropout = False
+    traits = Traits(dropout=False)
 
     def __init__(
         self,
@@ -23,7 +23,7 @@ class DistillTask(LanguageTask):
         self.teacher, self.language_weight = Frozen(teacher, revision), language_weight
         self.comparison = {"divergence": divergence, "temperature": temperature}
 
-    def passes(self) -> dict[str, Pass]:
+    def forward_passes(self) -> dict[str, Pass]:
         return {
             "teacher": Pass(lambda outputs, *_: outputs["distribution"], self.teacher, self.teacher_inputs)
         }

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from meshwright.observe.metrics import Mean
 from meshwright.tasks.language import LanguageTask
-from meshwright.tasks.task import Context, Frozen, Loss, Pass
+from meshwright.tasks.task import Context, Frozen, Loss, Pass, Traits
 
 
 class DPOTask(LanguageTask):
     """It raises the chosen answer's likelihood over the rejected one's, relative to a reference model."""
 
-    rows, dropout = "pairs", False
+    traits = Traits(rows="pairs", dropout=False)
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class DPOTask(LanguageTask):
             "ipo": lambda margin: (margin - 1 / (2 * beta)).square(),
         }[loss]
 
-    def passes(self) -> dict[str, Pass]:
+    def forward_passes(self) -> dict[str, Pass]:
         return {"reference": Pass(lambda outputs, *_: outputs["logprobs"].sum(-1), self.frozen)}
 
     def before_batch(self, batch: Any, context: Context) -> None:

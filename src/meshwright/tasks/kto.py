@@ -7,13 +7,13 @@ from torch import Tensor
 
 from meshwright.observe.metrics import Mean, Metric
 from meshwright.tasks.language import LanguageTask
-from meshwright.tasks.task import Context, Frozen, Loss, Pass
+from meshwright.tasks.task import Context, Frozen, Loss, Pass, Traits
 
 
 class KTOTask(LanguageTask):
     """It moves a good answer's log-ratio above an estimate of the KL divergence, and a bad one's below."""
 
-    rows, dropout = "labelled", False
+    traits = Traits(rows="labelled", dropout=False)
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class KTOTask(LanguageTask):
         self.beta, self.weights = beta, (desirable_weight, undesirable_weight)
         self.frozen = Frozen(reference, revision)
 
-    def passes(self) -> dict[str, Pass]:
+    def forward_passes(self) -> dict[str, Pass]:
         return {
             "reference": Pass(_sums, self.frozen),
             "reference, mismatched": Pass(_sums, self.frozen, _mismatched),

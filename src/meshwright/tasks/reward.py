@@ -7,13 +7,13 @@ from torch import Tensor
 
 from meshwright.tasks.dpo import note_rewards, reward_metrics
 from meshwright.tasks.language import LanguageTask
-from meshwright.tasks.task import Context, Loss
+from meshwright.tasks.task import Context, Loss, Traits
 
 
 class RewardTask(LanguageTask):
     """It scores the chosen answer above the rejected one, by the pair's margin."""
 
-    rows, dropout, scores = "pairs", False, True
+    traits = Traits(rows="pairs", dropout=False, scores=True)
 
     def inputs(self, batch: Any, context: Context) -> dict[str, Any]:
         return super().inputs(batch, context) | {"output": "scores"}

@@ -28,6 +28,18 @@ class Loss:
 
 
 @dataclass(frozen=True)
+class Traits:
+    """What a task needs of the data and the model."""
+
+    rows: RowKind = "documents"
+    """What the built-in data is read as: `documents`, `pairs` or `labelled` rows."""
+    dropout: bool = True
+    """False turns the model's dropout off, as a comparison with a frozen model needs."""
+    scores: bool = False
+    """True replaces a language model's output layer by one that gives a score for each token."""
+
+
+@dataclass(frozen=True)
 class Frozen:
     """A model that is never trained, and is split like the one that is."""
 
@@ -106,12 +118,7 @@ class Context:
 class Task:
     """Subclass `Task` and define `loss`. A task never needs to know the layout."""
 
-    rows: RowKind = "documents"
-    """What the built-in data is read as: `documents`, `pairs` or `labelled` rows."""
-    dropout = True
-    """False turns the model's dropout off, as a comparison with a frozen model needs."""
-    scores = False
-    """True replaces a language model's output layer by one that gives a score for each token."""
+    traits = Traits()
 
     def inputs(self, batch: Any, context: Context) -> Any:
         """The model's arguments, as a dict, a tuple or one tensor. By default they are the batch.
@@ -135,7 +142,7 @@ class Task:
         """
         return outputs
 
-    def passes(self) -> dict[str, Pass]:
+    def forward_passes(self) -> dict[str, Pass]:
         """The passes that run over each batch, in this order. `reference` is a short way to define one."""
         return {} if type(self).reference is Task.reference else {"reference": Pass(self.reference)}
 

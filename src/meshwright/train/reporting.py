@@ -39,7 +39,7 @@ def log_opening(engine: Engine) -> None:
     partly_trained = f", {trained:,} trained" if trained < total else ""
     dtype, compiled = str(runtime.dtype).removeprefix("torch."), ", compiled" if model.compiled else ""
     size, corpus = config.train.global_batch_size, engine.resolved.datasets.corpus
-    kind = engine.task.rows
+    kind = engine.task.traits.rows
     step = f"{size} {_UNITS[kind]}s" if kind != "documents" else f"{size} sequences"
     if corpus is not None:
         shares = [(size * w / len(s), s.stats) for s, w in zip(corpus.train, corpus.weights, strict=True)]

@@ -100,7 +100,7 @@ class Decoder(nn.Module):
             tp.enter(self.model.norm(x)).wait(), self._output_weight, stream, request
         )
         if aux is not None:
-            outputs["aux_loss"] = self.balancer.aux_loss(aux).view(stream.given_shape[:-1])
+            outputs["aux_loss"] = self.balancer.aux_loss(aux.view(stream.given_shape[:-1]))
         return outputs
 
     def _embed(self, ids: Tensor) -> Tensor:

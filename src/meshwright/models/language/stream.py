@@ -159,9 +159,10 @@ class Stream:
 
     def to_rows(self, all_places: Tensor) -> Tensor:
         """Values for all cp ranks' places, back as [rows, seq_len, ...] with zeros at the padding."""
-        rows = all_places.new_zeros(self.shape[0] * self.shape[1], *all_places.shape[1:])
+        rows = all_places.new_zeros(*self.given_shape, *all_places.shape[1:])
         values = all_places.index_select(0, self.indices.places)
-        return rows.index_copy(0, self.indices.real, values).unflatten(0, self.given_shape)
+        rows.view(-1, *values.shape[1:]).index_copy_(0, self.indices.real, values)
+        return rows  # FSDP warns of an output that is a view.
 
 
 def _shared_lengths(ids: np.ndarray, is_real: np.ndarray, targets: Any, answers: int) -> np.ndarray:

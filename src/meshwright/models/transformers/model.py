@@ -86,7 +86,7 @@ class CausalModel(nn.Module):
         else:
             outputs = head.of_logits(x, stream, request)
         if aux is not None:
-            outputs["aux_loss"] = self.balancer.aux_loss(aux).view(stream.given_shape[:-1])
+            outputs["aux_loss"] = self.balancer.aux_loss(aux.view(stream.given_shape[:-1]))
         return outputs
 
     def _stopping(self, layer: Any, request: Request) -> contextlib.AbstractContextManager[Any]:

@@ -100,7 +100,7 @@ def with_made_up_data(config: Config, gpus: int) -> Resolved:
         return resolve(config, gpus, fetch=False)
     config = config.model_copy(update={"data": type(config.data)(seq_len=config.data.seq_len)}).replace()
     length, vocabulary = config.data.seq_len, config.model.config.get("vocab_size", 2)
-    kind, rows = task_of(config).rows, []
+    kind, rows = task_of(config).traits.rows, []
     shape = (2, length) if kind == "pairs" else (length,)
     for ids in np.random.default_rng(0).integers(vocabulary, size=(16, *shape)):
         row = {"input_ids": ids, "attention_mask": np.ones_like(ids), "targets": np.roll(ids, -1)}

@@ -251,12 +251,12 @@ def read_workload(config: Config, hardware: Hardware) -> Workload:
     from meshwright.job.resolve import task_of
 
     task, alone = task_of(config), {}
-    work = replace(work, sequences=2 if task.rows == "pairs" else 1, scores=task.scores)
-    models = [run.model for run in task.passes().values()]
+    work = replace(work, sequences=2 if task.traits.rows == "pairs" else 1, scores=task.traits.scores)
+    models = [run.model for run in task.forward_passes().values()]
     for model in set(models):
         job = config if model is None or model.source is None else job_of(model, config)
         frozen = job.replace(model={"freeze": ["*"]}).model_copy(update={"distributed": config.distributed})
-        scores = task.scores and job is config
+        scores = task.traits.scores and job is config
         alone[model] = replace(
             _model_workload(frozen, hardware), sequences=work.sequences, scores=scores, forward_only=True
         )

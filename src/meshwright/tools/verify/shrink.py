@@ -196,7 +196,7 @@ def _made_up_data(config: Config, vocabulary: range, longest: int, folder: Path)
     from meshwright.job.resolve import task_of
 
     draw, length, path = random.Random(0), min(config.data.seq_len, longest), folder / "rows.jsonl"
-    kind = task_of(config).rows
+    kind = task_of(config).traits.rows
     with path.open("w") as file:
         for _ in range(256):
             ids = draw.choices(vocabulary, k=draw.randint(2, max(length, 2)))
