@@ -18,23 +18,25 @@ from tests.support import DENSE, tiny_job, train
 INDIRECT = {
     "model": "source revision files config implementation balancing balancing_bias_rate",
     "data": "train eval_fraction columns tokenizer chat chat_template chat_template_kwargs learn_turns "
-    "left_out overlong",
+    "left_out overlong add_tokens eos_token",
     "train": "steps epochs tokens",
     "checkpoint": "branch_from",
+    "lora": "init_from revision",
     "task": "reference teacher revision",
 }
 # A resume may change these.
 FREE = {
     "model": "save_frozen check",
     "data": "eval cache_dir",
-    "train": "micro_batch_size recompute compile eval_every stop_at",
+    "train": "micro_batch_size recompute compile eval_every eval_at_start patience stop_at",
+    "optimizer": "offload",
     "distributed": "dp_shard dp_replicate tp pp cp ep edp_shard sequence_parallel loss_parallel pp_schedule "
     "pp_stages_per_rank pp_split reshard_after_forward timeout_sec device backend",
     "checkpoint": "every every_minutes keep milestones keep_every keep_best keep_before_decay "
     "branch_optimizer allow_changes grace_sec",
     "code": "callbacks trackers path",
 }
-FREE_SECTIONS = {"run", "log", "profile", "export", "slurm"}
+FREE_SECTIONS = {"run", "log", "profile", "samples", "export", "slurm"}
 
 
 def test_each_config_key_is_in_the_identity_or_known_not_to_be():

@@ -9,7 +9,8 @@ from meshwright.errors import InputError
 from meshwright.export.run import export_run
 from meshwright.kernels.choose import Kernels
 from meshwright.models.decoder.layers import LayerContext
-from meshwright.models.lora import add_adapters, is_adapter
+from meshwright.models.lora.layers import add_adapters
+from meshwright.models.lora.names import is_adapter
 from meshwright.parallel.tensor import TensorParallel
 from meshwright.runtime.mesh import Axis, Mesh
 from tests.support import DENSE, SPARSE, assert_same_run, tiny_job, train

@@ -38,6 +38,9 @@ class TrainerState(AnyState):
     packed: Any
     """The fields of a `TaskState`, as `tree.pack` writes them."""
     trackers: dict[str, Any] = field(default_factory=dict)
+    lowest_loss: float | None = None
+    stale_evaluations: int = 0
+    """What `train.patience` has counted."""
 
     def setting(self, section: str, key: str) -> Any:
         try:

@@ -1,9 +1,11 @@
 """Arguments in, exit status out. A command imports torch only once it needs it."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from meshwright import __version__
 from meshwright.cli import cache, jobs, plan, runs
 from meshwright.errors import InputError, RunError
 
@@ -14,6 +16,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"meshwright {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(jobs.init)
 app.command()(jobs.prepare)
 app.command()(jobs.train)

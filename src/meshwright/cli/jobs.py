@@ -34,11 +34,11 @@ def prepare(
     from meshwright.config import load_config
 
     config = load_config(job, overrides or ())
-    from meshwright.job.pinning import pin_source
+    from meshwright.job.pinning import pin_adapter, pin_source
     from meshwright.job.resolve import open_data, task_of
     from meshwright.tools.prepare import report_corpus
 
-    _, tokenizer, corpus = open_data(*pin_source(config), task_of(config), progress=True)
+    _, tokenizer, corpus = open_data(*pin_source(pin_adapter(config)[0]), task_of(config), progress=True)
     report_corpus(corpus, tokenizer, row)
 
 

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 def plan(
     job: JobFile,
     gpus: Annotated[int, typer.Option(min=1, max=1 << 16, help="Devices in all.")],
-    hardware: Annotated[str, typer.Option(help="a100, h100, h200, b200, local, or a TOML file of figures.")],
+    hardware: Annotated[
+        str, typer.Option(help="a100, h100, h200, b200, rtx4090, l40s, local, or a TOML file.")
+    ],
     overrides: Overrides = None,
     gpus_per_node: Annotated[
         int | None, typer.Option(min=1, help="Devices on fast links. Presets: 8.")
@@ -37,7 +39,9 @@ def plan(
 
     if trace and top:
         raise InputError("--trace checks one layout, so --top would have no effect; leave it out.")
-    config = load_config(job, overrides or ())
+    from meshwright.tools.outline import without_adapter
+
+    config = without_adapter(load_config(job, overrides or ()))
     if hardware == "local":
         from meshwright.tools.plan.local import measure_hardware
 

@@ -7,44 +7,61 @@ from typing import Annotated, Any
 import typer
 
 from meshwright.cli.options import Nproc, Overrides, RunDir
+from meshwright.errors import InputError
 
 MovedSource = Annotated[str | None, typer.Option(help="The folder of the base model, if it has moved.")]
 
 
 def evaluate(
-    run_dir: RunDir, overrides: Overrides = None, nproc: Nproc = None, source: MovedSource = None
+    path: Annotated[
+        Path, typer.Argument(help="A run, a checkpoint, a job file, or a model's or adapter's folder.")
+    ],
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    source: MovedSource = None,
 ) -> None:
-    """Print the held-out loss and metrics of a run's newest checkpoint as JSON, in any layout."""
+    """Print the held-out loss and metrics as JSON, in any layout. Of a run or a job, at its newest step."""
     from meshwright.checkpoint.store import find_checkpoint
     from meshwright.cli.jobs import checked_for_ranks
-    from meshwright.config import DistributedConfig
+    from meshwright.config import DistributedConfig, load_config
     from meshwright.config.load import override
-    from meshwright.job.stored import stored_config
+    from meshwright.job.stored import job_of_model, stored_config
     from meshwright.launch.local import launch
     from meshwright.runtime.device import device_type
 
-    checkpoint = find_checkpoint(run_dir)
-    config = stored_config(checkpoint, source).replace(train={"compile": False})
+    folder = None
+    if path.suffix.lower() in (".toml", ".yaml", ".yml") and not path.is_dir():
+        config = load_config(path)
+        config = config.replace(model={"source": source}) if source else config
+    elif model := job_of_model(path, source):
+        config = model
+    else:
+        checkpoint = find_checkpoint(path)
+        config, folder = stored_config(checkpoint, source), checkpoint.folder
+    config = config.replace(train={"compile": False})
     config = override(config.model_copy(update={"distributed": DistributedConfig()}), overrides or ())
+    if config.data.eval is None and config.data.train is None and config.code.data is None:
+        raise InputError("There is nothing to evaluate on: add data.eval=FILE.")
     if nproc is None or nproc == 1:
-        _print_evaluation(config, checkpoint.folder)
+        _print_evaluation(config, folder)
     else:
         device = device_type(config.distributed.device)
-        launch(_print_evaluation, nproc, checked_for_ranks(config, nproc), checkpoint.folder, device=device)
+        launch(_print_evaluation, nproc, checked_for_ranks(config, nproc), folder, device=device)
 
 
-def _print_evaluation(config: Any, checkpoint: Path) -> None:
+def _print_evaluation(config: Any, checkpoint: Path | None) -> None:
     from meshwright.train.trainer import Trainer
 
     with Trainer(config) as trainer:
-        trainer.load(checkpoint)
+        if checkpoint is not None:
+            trainer.load(checkpoint)
         values = trainer.evaluate()
         if trainer.runtime.is_main_process:
             print(json.dumps({"step": trainer.step, **values}), flush=True)
 
 
 def generate(
-    run_dir: RunDir,
+    path: Annotated[Path, typer.Argument(help="A run, a checkpoint, or a model's or adapter's folder.")],
     prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to write.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
@@ -56,13 +73,15 @@ def generate(
     device: Annotated[str, typer.Option(help="A device type such as cpu or cuda.")] = "auto",
     source: MovedSource = None,
 ) -> None:
-    """Sample text from a run's newest checkpoint."""
+    """Sample text from a run's newest checkpoint, or from a model."""
+    from meshwright.config.samples import Sampling
     from meshwright.data.progress import printable
     from meshwright.tools import generate as generating
 
-    text = generating.generate(
-        run_dir, prompt, generating.Sampling(max_tokens, temperature, top_k, seed), chat, device, source
+    sampling = Sampling.model_construct(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, chat=chat
     )
+    text = generating.generate(path, prompt, sampling, seed, device, source)
     print(printable(text if chat else prompt + text))
 
 

@@ -103,6 +103,10 @@ class DataConfig(Section):
     """Columns chosen by name, such as `{prompt = "problem", completion = "solution"}`."""
     tokenizer: str | None = None
     """`bytes`, a Hub id or a folder. Default: the model's own, or `bytes` for a model from scratch."""
+    add_tokens: list[Name] = []
+    """Special tokens to add to the tokenizer and the model. Under LoRA their rows are trained, new or not."""
+    eos_token: Name | None = None
+    """The token that ends a document, in place of the tokenizer's. It is treated like one of `add_tokens`."""
     chat: bool = True
     """Make a prompt and its completion one exchange, if the tokenizer has a chat template."""
     chat_template: Name | None = None

@@ -23,6 +23,7 @@ PEAK_TFLOPS = {
     "A100": 312,
     "A800": 312,
     "L40S": 362,
+    "RTX 4090": 165,
     "MI300X": 1307,
 }
 Figure = Annotated[Number, Field(ge=1e-6, le=1e9)]
@@ -67,6 +68,9 @@ PRESETS = {
     "h100": _preset("H100", 85.0, 3350, 450, 50, 2),
     "h200": _preset("H200", 150.0, 4800, 450, 50, 2),
     "b200": _preset("B200", 191.0, 8000, 900, 50, 2),
+    # Cards of 24 and 48 GB, on PCIe 4 and with Ethernet.
+    "rtx4090": _preset("RTX 4090", 25.7, 1008, 32, 1.25, 2),
+    "l40s": _preset("L40S", 48.3, 864, 32, 12.5, 2),
 }
 _MAX_BYTES = 1 << 16
 

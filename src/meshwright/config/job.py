@@ -11,6 +11,7 @@ from meshwright.config.explain import validate
 from meshwright.config.export import ExportConfig
 from meshwright.config.log import LogConfig, ProfileConfig
 from meshwright.config.lora import LoraConfig, Pattern
+from meshwright.config.samples import SamplesConfig
 from meshwright.config.section import Count, Fraction, NonNegative, Number, Positive, Section, fill_defaults
 from meshwright.config.slurm import SlurmConfig
 from meshwright.config.task import RATES, TaskConfig
@@ -40,6 +41,10 @@ class ModelConfig(Section):
     """The keys of `config.json`: the whole architecture, or changes to the source's."""
     implementation: Literal["auto", "builtin", "transformers"] = "auto"
     """`auto` takes the built-in decoder where it computes the same function, and Transformers otherwise."""
+    new_tokens: tuple[Count, Count] | None = None
+    """The first id that the source does not know, and the id after the last. Default: from the tokenizers."""
+    quantize: Literal["nf4"] | None = None
+    """Under LoRA, keep the frozen projections and experts in four bits. Needs the `quantize` extra."""
     freeze: list[Pattern] = []
     """Name patterns of weights that are not trained."""
     save_frozen: bool | None = None
@@ -85,6 +90,10 @@ class TrainConfig(Section):
     """Run the blocks' projections in float8, with one scale a tensor or a row. Needs torchao."""
     eval_every: Count = 100
     """Steps between evaluations. One also follows the last step; 0 leaves only that one."""
+    eval_at_start: bool = False
+    """Also evaluate before the first step, and log that as step 0."""
+    patience: Positive | None = None
+    """Finish after this many evaluations in a row that do not lower `eval/loss`."""
     stop_at: Positive | None = None
     """Save and exit 0 after this step. The schedule still spans the whole run."""
 
@@ -93,6 +102,8 @@ class TrainConfig(Section):
         given = [name for name in ("steps", "epochs", "tokens") if getattr(self, name) is not None]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} each set the run's length; give one")
+        if self.patience and not self.eval_every:
+            raise ValueError("patience would have no effect with eval_every=0")
         return self
 
 
@@ -122,6 +133,8 @@ class OptimizerConfig(Section):
     """Decoupled decay, not applied to norms and biases."""
     fp32_main_params: bool = True
     """Keep float32 weights for the update when computing in bfloat16. Off: round updates stochastically."""
+    offload: bool = False
+    """Keep the optimizer's state and the float32 weights on the host, and update them there."""
     groups: list[ParameterGroup] = []
     """Weights with a rate or decay of their own."""
     muon_momentum: Beta = 0.95
@@ -136,6 +149,8 @@ class OptimizerConfig(Section):
             raise ValueError(f"{' and '.join(changed)} would have no effect; set name to muon")
         if self.name == "muon" and not self.fp32_main_params:
             raise ValueError("muon does not round stochastically; set fp32_main_params to true")
+        if self.offload and (self.name == "muon" or not self.fp32_main_params):
+            raise ValueError("offload is for adamw with fp32_main_params")
         return self
 
 
@@ -203,6 +218,7 @@ class Config(Section):
     profile: ProfileConfig = Field(default_factory=ProfileConfig)
     code: CodeConfig = Field(default_factory=CodeConfig)
     lora: LoraConfig | None = None
+    samples: SamplesConfig | None = None
     export: ExportConfig = Field(default_factory=ExportConfig)
     slurm: SlurmConfig = Field(default_factory=SlurmConfig)
 
@@ -219,6 +235,29 @@ class Config(Section):
         if self.task.name == "kto" and self.train.global_batch_size == 1:
             raise ValueError("kto compares rows of a batch, so train.global_batch_size must be 2 or more")
         return self
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        model, lora = self.model, self.lora
+        conflicts = {
+            "model.quantize needs a [lora] section, since quantised weights are frozen": model.quantize
+            and not lora,
+            "model.quantize and train.float8 cannot be combined": model.quantize and self.train.float8,
+            "model.save_frozen cannot save quantised weights": model.quantize and model.save_frozen,
+            "model.new_tokens must be a first id above 0 and a later one": model.new_tokens
+            and not 0 < model.new_tokens[0] < model.new_tokens[1],
+            "lora.init_from and checkpoint.branch_from each give the first weights; give one": lora
+            and lora.init_from
+            and self.checkpoint.branch_from,
+        }
+        for message in filter(conflicts.get, conflicts):
+            raise ValueError(message)
+        return self
+
+    @property
+    def trained_tokens(self) -> list[int]:
+        """Under LoRA, the ids whose rows are trained."""
+        return sorted({*self.lora.train_tokens, *range(*self.model.new_tokens or (0,))}) if self.lora else []
 
     def replace(self, **sections: dict[str, Any]) -> "Config":
         """A validated copy with some keys changed: `config.replace(train={"steps": 10})`."""

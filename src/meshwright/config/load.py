@@ -76,7 +76,10 @@ def override(config: Config, overrides: Iterable[str]) -> Config:
 
 def dump_config(config: Config) -> str:
     """The job as TOML that `load_config` reads back to an equal job."""
-    return tomli_w.dumps({"format_version": FORMAT_VERSION, **_without_nulls(config.model_dump(mode="json"))})
+    values = config.model_dump(mode="json")
+    if config.lora and config.lora.init_from:  # A default that is written out would contradict the adapter.
+        values["lora"] = config.lora.model_dump(mode="json", exclude_unset=True)
+    return tomli_w.dumps({"format_version": FORMAT_VERSION, **_without_nulls(values)})
 
 
 def _without_nulls(value: Any, keep: bool = False) -> Any:

@@ -13,7 +13,11 @@ from meshwright.config.patterns import matches
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError, list_names
 from meshwright.models.language.provider import LanguageModelProvider
-from meshwright.models.lora import Adapted, is_adapter, is_transposed, trained_whole
+from meshwright.models.lora.layers import Adapted, is_transposed, trained_whole
+from meshwright.models.lora.names import is_adapter
+from meshwright.models.lora.peft import PREFIX, PeftTensor, peft_tensors
+from meshwright.models.lora.stacks import adapters_of
+from meshwright.models.lora.tokens import has_trained_rows
 from meshwright.models.spec.spellings import covering, in_both_spellings
 from meshwright.models.transformers.config import transformers_config, trusted
 from meshwright.models.transformers.towers import class_with_towers
@@ -92,22 +96,29 @@ def _token_ids(
 
 def adapter_format(
     config: Config, provider: LanguageModelProvider | None, model: nn.Module
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """`adapter_config.json`, and for each key of PEFT's file the model's name for that tensor."""
+) -> tuple[dict[str, Any], dict[str, PeftTensor]]:
+    """`adapter_config.json`, and the tensors of PEFT's file by key."""
     assert config.lora is not None
     source = provider.source if provider else None
-    rename = provider.name_in_source if provider else str
-    if source:
-        changed = [key for key, value in config.model.config.items() if source.config.get(key) != value]
-        if lost := [key for key in changed if not any(word in key for word in _ONLY_FOR_TRAINING)]:
-            raise needs_merge(f"the changes to model.config ({list_names(lost)})")
+    rename, ties = (provider.name_in_source, provider.omitted_ties) if provider else (str, {})
+    if source and (lost := _lost_changes(config, source)):
+        raise needs_merge(f"the changes to model.config ({list_names(lost)})")
     targets = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
     others = {name for name, _ in (*model.named_modules(), *model.named_parameters())} - targets.keys()
-    whole = _modules_to_save(
-        model, trained_whole(model, config.lora), provider.omitted_ties if provider else {}
-    )
-    keys = {name: name for name, _ in model.named_parameters() if is_adapter(name)}
-    keys |= {key: name for names in whole.values() for key, name in names.items()}
+    whole = _modules_to_save(model, trained_whole(model, config.lora), ties)
+    saved = {key: name for names in whole.values() for key, name in names.items()}
+    if (
+        provider
+        and config.model.new_tokens
+        and any(n.endswith("bias") and n not in saved for n in provider.vocabulary_weights)
+    ):
+        raise needs_merge("the output layer's bias for new tokens")
+    stacks = [
+        f"{rename(name)}.{stack}" for name, module in model.named_modules() for stack in adapters_of(module)
+    ]
+    tables = {
+        rename(name): table.token_ids for name, table in model.named_modules() if has_trained_rows(table)
+    }
     settings = {
         "peft_type": "LORA",
         "task_type": ("SEQ_CLS" if provider.options.scores else "CAUSAL_LM") if provider and source else None,
@@ -115,7 +126,7 @@ def adapter_format(
         "revision": source.revision if source else None,
         "r": config.lora.rank,
         "lora_alpha": int(config.lora.alpha) if config.lora.alpha % 1 == 0 else config.lora.alpha,
-        "lora_dropout": 0.0,
+        "lora_dropout": 0.0 if stacks else config.lora.dropout,  # PEFT refuses it beside experts.
         "target_modules": _shortest_names(
             map(rename, targets), [*others, *(provider.left_out if provider else ())]
         ),
@@ -124,9 +135,31 @@ def adapter_format(
         "bias": "none",
         "inference_mode": True,
     }
-    if len(set(keys.values())) < len(keys):
-        settings["ensure_weight_tying"] = True
-    return settings, {f"base_model.model.{rename(key)}": name for key, name in keys.items()}
+    # Older releases of PEFT warn of keys that they do not know.
+    optional = {
+        "use_rslora": config.lora.rslora,
+        "target_parameters": stacks,
+        "trainable_token_indices": tables,
+        "ensure_weight_tying": len(set(saved.values())) < len(saved),
+    }
+    tensors = {
+        PREFIX + rename(key): PeftTensor(name, tuple(model.state_dict()[name].shape))
+        for key, name in saved.items()
+    }
+    return settings | {key: value for key, value in optional.items() if value}, peft_tensors(
+        model, rename, ties
+    ) | tensors
+
+
+def _lost_changes(config: Config, source: Source) -> list[str]:
+    """The keys of `[model.config]` that alter outputs. PEFT itself grows a model to its tokenizer."""
+    base = dict(source.config)
+    if new := config.model.new_tokens:
+        text = base.get("text_config") or base
+        size = {"vocab_size": max(new[1], text.get("vocab_size", 0))}
+        base |= size if text is base else {"text_config": text | size}
+    changed = [key for key, value in config.model.config.items() if base.get(key) != value]
+    return [key for key in changed if not any(word in key for word in _ONLY_FOR_TRAINING)]
 
 
 def needs_merge(what: str) -> InputError:

@@ -22,21 +22,25 @@ from meshwright.export.formats import adapter_format, config_dtype, model_files,
 from meshwright.export.rounding import Rounding
 from meshwright.job.build import whole_model
 from meshwright.job.fill import left_out_patterns, require_same_base
+from meshwright.job.quantize import as_quantized, frozen_projections
 from meshwright.job.resolve import Resolved
 from meshwright.job.stored import reopen
-from meshwright.models.lora import initialize_adapter, is_adapter, merge_adapters
+from meshwright.models.lora.merge import merge_adapters
+from meshwright.models.lora.names import initialize_adapter, is_adapter
+from meshwright.models.lora.peft import PeftTensor, converted
 from meshwright.observe.console import logging_to
 from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard
 from meshwright.weights.files import size_of, split_into_files
-from meshwright.weights.index import INDEX
+from meshwright.weights.index import INDEX, dequantized_scheme
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import saved_shapes
 from meshwright.weights.mappers import Chain, Tensors
 
 logger = logging.getLogger(__name__)
 MAX_FILE_BYTES = 4 * 10**9
+_GENERATION = "generation_config.json"
 _NO_BIAS = (
     "Transformers' format has no place for the experts' balancing bias, and routes otherwise without it"
 )
@@ -121,14 +125,19 @@ def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: 
     save_tokenizer = tokenizer.save if tokenizer else lambda folder: None
 
     if config.lora and not merge:
-        settings, names = _adapter_format(job, model)
+        settings, wanted = _adapter_format(job, model)
         _check_base_is_source(tensors, job, model)
-        if not tensors.keys() >= set(names.values()):
+        if not tensors.keys() >= {tensor.name for tensor in wanted.values()}:
             tensors = _frozen_tensors(job, shapes, tensors, _base(job)) | tensors
-        adapter = {key: rounding.cast(name, tensors[name], None) for key, name in names.items()}
-        return Contents(
-            {"adapter_model.safetensors": adapter}, {"adapter_config.json": settings}, save_tokenizer
-        )
+        base = _base(job) if config.trained_tokens else {}
+        adapter = {
+            key: rounding.cast(name, converted(tensors[name], shape, partial(export, base=base)), None)
+            for key, (name, shape, export, _) in wanted.items()
+        }
+        documents: dict[str, Any] = {"adapter_config.json": settings}
+        if language and not language.options.scores:  # It names the tokens at which the tuned model stops.
+            documents[_GENERATION] = model_files(language, tokenizer, torch.float32)[_GENERATION]
+        return Contents({"adapter_model.safetensors": adapter}, documents, save_tokenizer)
 
     base = _base_as_it_was(job, checkpoint)
     if language and language.source and not base:
@@ -138,6 +147,10 @@ def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: 
         rounding.dtype = rounding.dtype or config_dtype(language.config)
     unchanged = _frozen_tensors(job, {name: shapes[name] for name in optional}, tensors, base)
     tensors = unchanged | tensors
+    if language and language.source and dequantized_scheme(language.source.config):
+        rounding.dtype = rounding.dtype or config_dtype(language.config)
+    if language and config.model.quantize:  # The adapters were trained on these values.
+        tensors |= {name: as_quantized(tensors[name]) for name in frozen_projections(language, model)}
     if config.lora:
         tensors = merge_adapters(tensors, model)
     tensors = {name: rounding.cast(name, tensor, base.get(name)) for name, tensor in tensors.items()}
@@ -147,7 +160,7 @@ def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: 
     mapper = provider.mapper() or Chain()
     exported = language.exported_tensors(tensors) if language else mapper.inverse()(tensors)
     files, index = split_into_files(dict(exported), MAX_FILE_BYTES)
-    documents: dict[str, Any] = {INDEX: index}
+    documents = {INDEX: index}
     if language:
         documents |= model_files(language, tokenizer, sizes.most_common(1)[0][0])
     # A user's own module may have drawn other frozen weights on each rank; the main rank's were trained on.
@@ -163,7 +176,7 @@ def _checked_model(job: Resolved, merge: bool) -> nn.Module:
     return whole_model(config, job.provider, alone_on_cpu())
 
 
-def _adapter_format(job: Resolved, model: nn.Module) -> tuple[dict[str, Any], dict[str, str]]:
+def _adapter_format(job: Resolved, model: nn.Module) -> tuple[dict[str, Any], dict[str, PeftTensor]]:
     if job.language and job.language.balancing.bias_rate and not _balancing_biases(job, model):
         raise needs_merge("the experts' balancing bias")
     return adapter_format(job.config, job.language, model)

@@ -12,9 +12,11 @@ from meshwright.config import Config
 from meshwright.config.job import OptimizerConfig
 from meshwright.config.patterns import check_matched, matches
 from meshwright.errors import InputError, list_names
+from meshwright.job.adapter import adapter_tensors
+from meshwright.job.quantize import Quantized, frozen_projections, pack_stage, quantized_among
 from meshwright.job.resolve import Resolved
 from meshwright.kernels.compiling import compiles
-from meshwright.models import lora
+from meshwright.models.lora import layers as lora
 from meshwright.models.provider import ModelProvider, Stage
 from meshwright.parallel.blocks import recompute_and_compile
 from meshwright.parallel.fsdp import shard_stage
@@ -22,6 +24,7 @@ from meshwright.parallel.parameters import Weights
 from meshwright.parallel.precision import keep_statistics_exact
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
+from meshwright.weights.mappers import Tensors
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,15 @@ class Model:
     """Those of forward alone, and with backward."""
     compiled: bool
     shards: list[Shard]
-    """This rank's parameters and buffers."""
+    """This rank's parameters and buffers, but for the `quantized` ones."""
+    quantized: list[Quantized]
     build_stage: Callable[[Stage], nn.Module]
+    given: Callable[[], Tensors]
+    """It opens the tensors of `lora.init_from`."""
+
+    def all_shards(self) -> list[Shard]:
+        """For reading: the `shards`, and a copy of each quantised weight's values."""
+        return [*self.shards, *(weight.unpacked() for weight in self.quantized)]
 
 
 def without_masters(config: Config) -> Config:
@@ -75,12 +85,20 @@ def build_model(resolved: Resolved, runtime: Runtime) -> Model:
         if layout.rank_of_stage(index) == runtime.mesh.pp.rank:
             with runtime.raise_on_all_ranks():
                 stages[index] = build(Stage(index, layout.stage_count))
-    weights = Weights(list(stages.values()), runtime, config.optimizer.fp32_main_params)
+    weights = Weights(
+        list(stages.values()), runtime, config.optimizer.fp32_main_params, config.optimizer.offload
+    )
     shapes = {name: tuple(weight.shape) for name, weight in whole.named_parameters()}
     trained = {name for name, weight in whole.named_parameters() if weight.requires_grad}
-    _check_stages(shapes, weights, runtime)
-    shards = [*weights.parameters, *weights.buffers]
-    return Model(provider, stages, weights, shapes, trained, flops / 3, both, compiled, shards, build)
+    quantized = list(quantized_among(weights.parameters, shapes))
+    parameters = [shard for shard in weights.parameters if all(shard is not q.packed for q in quantized)]
+    _check_stages(shapes, [*parameters, *quantized], runtime)
+    adapter, language = resolved.adapter, resolved.language
+    given = partial(adapter_tensors, adapter, whole, language) if adapter and language else dict
+    shards = [*parameters, *weights.buffers]
+    return Model(
+        provider, stages, weights, shapes, trained, flops / 3, both, compiled, shards, quantized, build, given
+    )
 
 
 def _build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: bool) -> nn.Module:
@@ -89,6 +107,8 @@ def _build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: b
         module = provider.build(stage, runtime)
         _adapt(module, config)
         provider.parallelize(module, runtime)
+    if config.model.quantize and resolved.language:
+        pack_stage(module, frozen_projections(resolved.language, module), runtime)
     for part in () if resolved.dropout else module.modules():
         _turn_off_dropout(part)
     blocks = provider.blocks(module)
@@ -98,7 +118,7 @@ def _build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: b
         keep_statistics_exact(module)
     for block in blocks:
         recompute_and_compile(block, config.train.recompute, compiled, runtime.mesh)
-    _set_dtypes(module, config.optimizer.fp32_main_params, runtime.dtype)
+    _set_dtypes(module, config.optimizer.fp32_main_params and not config.optimizer.offload, runtime.dtype)
     shard_stage(module, blocks, runtime)
     _allocate(module, runtime)
     return module
@@ -106,7 +126,7 @@ def _build_stage(stage: Stage, resolved: Resolved, runtime: Runtime, compiled: b
 
 def _adapt(module: nn.Module, config: Config) -> None:
     if config.lora is not None:
-        lora.add_adapters(module, config.lora)
+        lora.add_adapters(module, config.lora, config.trained_tokens)
     for name, weight in module.named_parameters(remove_duplicate=False):
         if any(matches(name, pattern) for pattern in config.model.freeze):
             weight.requires_grad_(False)
@@ -145,9 +165,11 @@ def _allocate(module: nn.Module, runtime: Runtime) -> None:
         setattr(owner, name, first.setdefault(tensor, getattr(owner, name)))
 
 
-def _check_stages(shapes: dict[str, tuple[int, ...]], weights: Weights, runtime: Runtime) -> None:
+def _check_stages(
+    shapes: dict[str, tuple[int, ...]], weights: list[Shard | Quantized], runtime: Runtime
+) -> None:
     """The stages together must be the unsplit model, or checkpoints would depend on the layout."""
-    held = runtime.all_gather_objects({shard.name: shard.shape for shard in weights.parameters}, "pp")
+    held = runtime.all_gather_objects({shard.name: shard.shape for shard in weights}, "pp")
     found = {entry for stage in held for entry in stage.items()}
     # Under `plan --trace` the other stages do not exist, so nothing can be called missing.
     missing = shapes.items() - found if len(held) == runtime.mesh.pp.size else set()

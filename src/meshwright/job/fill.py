@@ -10,13 +10,15 @@ from meshwright.checkpoint.store import Checkpoint
 from meshwright.config import Config
 from meshwright.errors import InputError, list_names
 from meshwright.job.build import Model
+from meshwright.job.quantize import fill_quantized
 from meshwright.models.language.head import SCORE
 from meshwright.models.language.provider import as_language_model
-from meshwright.models.lora import initialize_adapter, is_adapter
+from meshwright.models.lora.names import initialize_adapter, is_adapter
 from meshwright.models.provider import ModelProvider
 from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
+from meshwright.weights.load import fill
 
 
 def fill_model(
@@ -30,14 +32,17 @@ def fill_model(
     with runtime.raise_on_all_ranks():
         for shard in missing:
             _raw(shard).fill_(_unset(shard))
-        wanted = [shard for shard in missing if not is_adapter(shard.name)]
-        loaded = model.provider.load(wanted, runtime) if wanted else ()
-        for shard in missing:
+        given = fill(missing, model.given()) if any(shard.trainable for shard in missing) else set()
+        wanted = [shard for shard in missing if not (is_adapter(shard.name) or shard.name in given)]
+        loaded = {*given, *(model.provider.load(wanted, runtime) if wanted else ())}
+        for shard in (shard for shard in missing if shard.name not in loaded):
             if is_adapter(shard.name):
                 initialize_adapter(shard, seed, live_adapters)
-            elif shard.name not in loaded:
+            else:
                 model.provider.initialize(shard, seed)
         _check_filled(missing, model.provider)
+        if language := as_language_model(model.provider):
+            fill_quantized(model.quantized, language, seed)
     model.weights.publish()
     return {shard.name for shard in missing if shard.name not in loaded}
 
@@ -98,6 +103,11 @@ def read_weights(model: Model, checkpoint: Checkpoint, exact: bool) -> set[str]:
     added, dropped = language.replaced if language and not exact else ([], [])
     check_fit(checkpoint.folder, stored, model.shapes, [*optional, *added], [*unused, *dropped])
     require_same_base(model.provider, checkpoint)
+    if any(weight.name in stored for weight in model.quantized):
+        raise InputError(
+            f"model.quantize takes the frozen weights from model.source, and {checkpoint.folder} has its "
+            "own; export it, and name the export as the source."
+        )
     checkpoint.read_into(keyed([shard for shard in model.shards if shard.name in stored]))
     return set(stored)
 
@@ -113,7 +123,14 @@ def require_same_base(provider: ModelProvider, checkpoint: Checkpoint) -> None:
 
 def require_same_scale(config: Config, checkpoint: Checkpoint) -> None:
     """Refuse to take a checkpoint's adapters under another `lora.alpha`."""
-    then = checkpoint.run.identity.get("lora.alpha")
+    then, was_stable = (
+        checkpoint.run.identity.get("lora.alpha"),
+        checkpoint.run.identity.get("lora.rslora", False),
+    )
+    if config.lora and then and was_stable != config.lora.rslora and not config.checkpoint.allow_changes:
+        raise InputError(
+            f"lora.rslora={config.lora.rslora} would rescale the adapters of {checkpoint.folder}."
+        )
     if config.lora and then not in (None, config.lora.alpha) and not config.checkpoint.allow_changes:
         raise InputError(
             f"lora.alpha={config.lora.alpha:g} would rescale the adapters of {checkpoint.folder}; use "

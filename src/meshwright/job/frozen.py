@@ -33,7 +33,7 @@ class FrozenModel:
 class _Other(FrozenModel):
     def __init__(self, companion: Companion, resolved: Resolved, runtime: Runtime) -> None:
         self._name, self._runtime = companion.name, replace(runtime, layout=runtime.layout.for_other_model())
-        job = replace(resolved, config=companion.config, provider=companion.provider)
+        job = replace(resolved, config=companion.config, provider=companion.provider, adapter=None)
         self.model = self.held = build_model(job, self._runtime)
 
     def fill(self) -> None:
@@ -67,7 +67,7 @@ class _InitialAdapters(_InitialCopy):
         changing = [*weights.trainable, *(s for s in weights.buffers if s.name not in weights.transient)]
         self._live = [shard.local for shard in changing]
         self.model = model
-        self.held = replace(model, shards=[replace(s, local=s.local.clone()) for s in changing])
+        self.held = replace(model, shards=[replace(s, local=s.local.clone()) for s in changing], quantized=[])
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

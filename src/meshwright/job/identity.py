@@ -21,7 +21,7 @@ SETTINGS = {
     "data": ("seq_len", "pack", "shuffle"),
     "distributed": ("param_dtype", "reduce_dtype"),
     "code": ("model", "task", "data", "optimizer", "schedule"),
-    "model": ("freeze",),
+    "model": ("freeze", "new_tokens", "quantize"),
     "optimizer": (
         *("name", "lr", "betas", "eps", "weight_decay", "fp32_main_params", "groups"),
         *("muon_momentum", "muon_except"),
@@ -31,19 +31,23 @@ SETTINGS = {
         *("name", "beta", "loss", "desirable_weight", "undesirable_weight"),
         *("divergence", "temperature", "language_weight"),
     ),
-    "lora": ("rank", "alpha", "targets", "also_train"),
+    "lora": ("rank", "alpha", "targets", "also_train", "rslora", "dropout", "train_tokens"),
 }
 """The config's keys that the identity holds under their own names."""
 GROUP_SETTINGS = ("match", "lr", "weight_decay")
 """The keys of each entry of `optimizer.groups`."""
-LATER_KEYS: Identity = {f"task.{key}": None for key in SETTINGS["task"]} | {"task.name": "language"}
+LATER_KEYS: Identity = {
+    **{f"task.{key}": None for key in SETTINGS["task"]},
+    **{"task.name": "language", "model.new_tokens": None, "model.quantize": None},
+    **{"lora.rslora": False, "lora.dropout": 0.0, "lora.train_tokens": []},
+}
 """Each key that the first release did not record, with the value that describes the runs made without it.
 
 For example `"train.z_loss": 0.0`, or `"model logit_scale": 1.0` for a field of `Architecture`.
 """
 
 _DTYPE, _IMPLEMENTATION = "distributed.param_dtype", "model.implementation"
-_UNORDERED = ("model.freeze", "optimizer.muon_except", "lora.targets", "lora.also_train")
+_UNORDERED = ("model.freeze", "optimizer.muon_except", "lora.targets", "lora.also_train", "lora.train_tokens")
 
 
 def identity(resolved: Resolved, dtype: torch.dtype, reference_origin: str | None) -> Identity:
@@ -61,6 +65,7 @@ def identity(resolved: Resolved, dtype: torch.dtype, reference_origin: str | Non
     if resolved.code.model is None and resolved.language:
         values[_IMPLEMENTATION] = resolved.language.implementation
     values["checkpoint.branch_from, the reference model"] = reference_origin
+    values["lora.init_from"] = resolved.adapter and resolved.adapter.identity
     for companion in resolved.companions.values():
         values |= companion.identity
     return _canonical(values | resolved.datasets.identity | resolved.provider.identity())

@@ -9,9 +9,11 @@ from meshwright.checkpoint.manifest import Damaged, read_manifest
 from meshwright.checkpoint.schema import TrainerState, trainer_state
 from meshwright.config import Config, load_config
 from meshwright.errors import InputError
+from meshwright.job.adapter import with_adapter
 from meshwright.job.companions import naming
 from meshwright.models.choose import model_keys
 from meshwright.models.spec.spellings import with_original_context
+from meshwright.weights.adapter import Adapter
 from meshwright.weights.source import Source, open_source
 
 logger = logging.getLogger(__name__)
@@ -44,6 +46,21 @@ def pin_task(config: Config) -> Config:
     with naming(key):
         source = open_source(name, revision)
     return config.replace(task={key: source.name, "revision": source.revision})
+
+
+def pin_adapter(config: Config) -> tuple[Config, Adapter | None]:
+    """The same for `lora.init_from`."""
+    if config.lora is None or config.lora.init_from is None:
+        return config, None
+    earlier = _earlier(config).lora
+    is_same = earlier is not None and earlier.init_from == config.lora.init_from
+    return with_adapter(config, config.lora.revision or (earlier.revision if earlier and is_same else None))
+
+
+def began_without_new_tokens(config: Config) -> bool:
+    """Whether the job is that of a run, here or stored elsewhere, whose source did not grow."""
+    recorded, _ = _newest_record(Path(config.run.dir))
+    return not recorded.get("model.new_tokens") if recorded else config.model.files is not None
 
 
 def _earlier(config: Config) -> Config:

@@ -8,25 +8,38 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from meshwright.config import Config, DistributedConfig
+from meshwright.config import Config, DataConfig, DistributedConfig
 from meshwright.config.paths import expanded
-from meshwright.data.batches.datasets import Datasets, check_samples, from_corpus, from_user
+from meshwright.data.batches.datasets import Data, Datasets, check_samples, from_corpus, from_user
 from meshwright.data.corpus.corpus import Corpus, open_corpus
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.data.tokenizers.load import load_tokenizer
 from meshwright.errors import InputError
+from meshwright.job.adapter import with_targets
 from meshwright.job.code import Code, load_code
 from meshwright.job.companions import Companion, frozen_sources, naming, open_companions
-from meshwright.job.pinning import pin_model, pin_source, pin_task, without_packing
+from meshwright.job.pinning import (
+    began_without_new_tokens,
+    pin_adapter,
+    pin_model,
+    pin_source,
+    pin_task,
+    without_packing,
+)
+from meshwright.job.quantize import check_quantize
+from meshwright.job.tokens import warn_of_untrained_end, with_new_tokens
 from meshwright.models.choose import language_provider, own_provider
 from meshwright.models.language.provider import LanguageModelProvider, as_language_model
 from meshwright.models.provider import ModelProvider
 from meshwright.tasks.choose import named_task
 from meshwright.tasks.language import LanguageTask, LogitsTask
 from meshwright.tasks.task import Frozen, Task
+from meshwright.weights.adapter import Adapter
 from meshwright.weights.source import Source, open_source
 
 logger = logging.getLogger(__name__)
+_USED_WITHOUT_FILES = {"tokenizer", "add_tokens", "eos_token", "shuffle", "seq_len"}
+"""The keys of `[data]` that also hold for a user's own datasets."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,8 @@ class Resolved:
     companions: dict[Frozen, Companion] = field(default_factory=dict)
     """The task's frozen models that have a source of their own."""
     dropout: bool = True
+    adapter: Adapter | None = None
+    """That of `lora.init_from`."""
 
     @property
     def language(self) -> LanguageModelProvider | None:
@@ -65,10 +80,15 @@ def resolve(
     config = _absolute(config)
     code = load_code(config, code or Code())
     _refuse_unused(config, code)
-    config, source = pin_source(pin_task(config))
+    config, adapter = pin_adapter(pin_task(config))
+    config, source = pin_source(config)
     if code.model is None:
-        config = pin_model(config, source)
+        config = _with_vocabulary(pin_model(config, source), source)
     task = code.task or named_task(config.task)
+    if config.lora and config.lora.dropout and not task.traits.dropout:
+        raise InputError("lora.dropout would have no effect, since the task turns dropout off; leave it out.")
+    if config.model.quantize:
+        check_quantize(layout)
     companions = open_companions(task, config)
     # A first look with a stand-in vocabulary refuses a bad model or layout before a corpus is tokenized.
     provider = choose_provider(config, code, source, task.traits.scores, vocab_size=2**20)
@@ -104,6 +124,7 @@ def resolve(
         provider = language = language_provider(config, source, task.traits.scores)
         _check_layout(provider, companions, layout)
         _check_fit(config, provider, needed)
+        config = config if adapter is None else with_targets(config, adapter, provider)
     for companion in companions.values():
         with naming(companion.name):
             if fetch:
@@ -112,12 +133,43 @@ def resolve(
             _check_fit(config, companion.provider, needed)
     if source is not None and fetch and source.files is None:  # A stored run may no longer need its base.
         source.fetch()
+    if language and tokenizer and datasets.corpus and any(len(s.labels) for s in datasets.corpus.stores):
+        warn_of_untrained_end(config, language, tokenizer)
     if language is None and code.task is None:
         task = _task_for_logits(config, datasets)
     resolved = Resolved(
-        config, provider, tokenizer, code, datasets, *_length(config, datasets), task, companions
+        config,
+        provider,
+        tokenizer,
+        code,
+        datasets,
+        *_length(config, datasets),
+        task,
+        companions,
+        adapter=adapter,
     )
     return resolved if task.traits.dropout else resolved.without_dropout()
+
+
+def resolve_model(config: Config) -> Resolved:
+    """Resolve a job's model and tokenizer alone, for one process and without data."""
+    alone = config.model_copy(update={"distributed": DistributedConfig()})
+    data = DataConfig(**config.data.model_dump(include=_USED_WITHOUT_FILES, exclude_unset=True))
+    resolved = resolve(alone.model_copy(update={"data": data}), 1, Code(data=Data()))
+    kept = {"distributed": config.distributed, "data": config.data}
+    return replace(resolved, config=resolved.config.model_copy(update=kept))
+
+
+def _with_vocabulary(config: Config, source: Source | None) -> Config:
+    data = config.data
+    if source is None:
+        if config.model.new_tokens:
+            raise InputError("model.new_tokens needs model.source.")
+        return config
+    tokenizer = (
+        open_tokenizer(config, source) if data.tokenizer or data.add_tokens or data.eos_token else None
+    )
+    return with_new_tokens(config, source, tokenizer, began_without_new_tokens(config))
 
 
 def task_of(config: Config) -> Task:
@@ -158,6 +210,8 @@ def open_data(
             is_missing = config.data.tokenizer is None and source is None
             if is_missing and (other := open_source(model.source or "", model.revision)).has_tokenizer:
                 config = config.replace(data={"tokenizer": other.name})
+    if source is None and config.data.tokenizer is None and (config.data.add_tokens or config.data.eos_token):
+        config = config.replace(data={"tokenizer": "bytes"})
     tokenizer = open_tokenizer(config, source)
     try:
         return config, tokenizer, open_corpus(config.data, tokenizer, task.traits.rows, progress=progress)
@@ -178,6 +232,7 @@ def _absolute(config: Config) -> Config:
         code={"path": of(config.code.path)},
         checkpoint={"branch_from": of(config.checkpoint.branch_from)},
         export={"dir": of(config.export.dir)},
+        **({"samples": {"file": of(config.samples.file)}} if config.samples else {}),
     )
 
 
@@ -185,9 +240,9 @@ def _refuse_unused(config: Config, code: Code) -> None:
     """A section that the user's own object replaces may not be set as well."""
     still_used = {
         "model": {"freeze", "save_frozen"},
-        "data": {"tokenizer", "shuffle", "seq_len"},
+        "data": _USED_WITHOUT_FILES,
         "task": set(),
-        "optimizer": {"groups"},
+        "optimizer": {"groups", "offload"},
         "schedule": set(),
     }
     defaults = Config(task=config.task).model_dump() | {"task": Config().task.model_dump()}
@@ -202,8 +257,12 @@ def open_tokenizer(config: Config, source: Source | None) -> Tokenizer | None:
         tokenizer = load_tokenizer(config.data.tokenizer)
     elif source is not None and source.has_tokenizer:
         tokenizer = load_tokenizer(source.name, source.revision)
+    elif source is not None and (config.data.add_tokens or config.data.eos_token):
+        raise InputError(f"New tokens need a tokenizer, and {source.name} has none; set data.tokenizer.")
     else:
         return None
+    if config.data.add_tokens or config.data.eos_token:
+        tokenizer = tokenizer.with_tokens(config.data.add_tokens, config.data.eos_token)
     return tokenizer.with_chat_template(config.data.chat_template)
 
 
@@ -221,7 +280,7 @@ def _check_fit(config: Config, provider: LanguageModelProvider, needed: int) -> 
     if needed > provider.vocab_size:
         raise InputError(
             f"The data holds the token id {needed - 1}, but the model's vocab_size is {provider.vocab_size}; "
-            "use the model's own tokenizer, or a larger vocab_size."
+            "use the model's own tokenizer, or a larger model.config.vocab_size."
         )
     if (most := provider.max_positions) and config.data.seq_len > most:
         raise InputError(f"data.seq_len={config.data.seq_len} is more than the model's {most} positions.")

@@ -17,6 +17,7 @@ from meshwright.job.pinning import pin_source, recorded_implementation
 from meshwright.job.resolve import Resolved, choose_provider, open_tokenizer
 from meshwright.models.language.provider import GIVES_SCORES
 from meshwright.runtime.disk import flush
+from meshwright.weights.adapter import CONFIG as ADAPTER_CONFIG
 from meshwright.weights.index import read_json, write_json
 from meshwright.weights.source import SIDE_FILES
 
@@ -76,6 +77,23 @@ def stored_config(checkpoint: Checkpoint, source: str | None = None) -> Config:
         if (kept / "tokenizer").is_dir():
             config = config.replace(data={"tokenizer": str(kept / "tokenizer"), "chat_template": None})
     return config
+
+
+def job_of_model(path: str | Path, source: str | None = None) -> Config | None:
+    """A job that holds only the model of a folder for Transformers or PEFT, or None if `path` is neither."""
+    folder = expanded(path).absolute()
+    job = Config().replace(run={"dir": str(folder / "no run")})
+    if (folder / ADAPTER_CONFIG).is_file():
+        is_reward = read_json(folder / ADAPTER_CONFIG).get("task_type") == "SEQ_CLS"
+        job = job.replace(lora={"init_from": str(folder)}, model={"source": source})
+    elif (folder / "config.json").is_file():
+        if source is not None:
+            raise InputError(f"--source names a base model, and {path} is a whole one.")
+        is_reward = "ForSequenceClassification" in str(read_json(folder / "config.json").get("architectures"))
+        job = job.replace(model={"source": str(folder)})
+    else:
+        return None
+    return job.replace(task={"name": "reward"}) if is_reward else job
 
 
 def reopen(

@@ -9,7 +9,17 @@ from torch import Tensor
 from meshwright.runtime import private
 
 Matmul = Callable[[Tensor, Tensor], Tensor]
-OPERATORS = ("mm", "addmm", "matmul", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "grouped", "convolution")
+OPERATORS = (
+    "nf4_product",
+    "mm",
+    "addmm",
+    "matmul",
+    "_scaled_mm",
+    "_scaled_mm_v2",
+    "_grouped_mm",
+    "grouped",
+    "convolution",
+)
 """The names under which the dispatcher sees products."""
 _SMALL = 1 << 22  # Multiplications below which oneDNN's set-up costs more than it saves.
 

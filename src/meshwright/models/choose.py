@@ -73,4 +73,5 @@ def model_options(config: Config) -> ModelOptions:
         model.balancing,
         model.balancing_bias_rate,
         check=model.check,
+        new_tokens=range(*model.new_tokens) if model.new_tokens else None,
     )

@@ -65,6 +65,11 @@ def logging_to(run_dir: Path | None, rank: int) -> Iterator[None]:
             handler.close()
 
 
+def show_evaluation(record: Mapping[str, Any]) -> None:
+    if evaluated := [f"{key} {value:.4f}" for key, value in record.items() if key.startswith("eval/")]:
+        logger.info("step %d  %s", record["step"], "  ".join(evaluated))
+
+
 class StepDisplay:
     def __init__(self, step: int, last_step: int) -> None:
         self._first, self._last = step + 1, last_step
@@ -96,8 +101,7 @@ class StepDisplay:
         if self._bar.disable and is_due:
             self._printed = now
             logger.info("step %d/%d  %s", step, self._last, text)
-        if evaluated := [f"{key} {value:.4f}" for key, value in record.items() if key.startswith("eval/")]:
-            logger.info("step %d  %s", step, "  ".join(evaluated))
+        show_evaluation(record)
 
     def close(self) -> None:
         if not self._bar.disable:

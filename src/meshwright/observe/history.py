@@ -20,7 +20,7 @@ class History:
     def __init__(self, run_dir: Path, step: int) -> None:
         self._file = (run_dir / FILE).open("a+b", buffering=0)
         self._file.truncate(
-            max((end for record, end in _lines(run_dir) if record["step"] <= step), default=0)
+            max((end for record, end in _lines(run_dir) if step and record["step"] <= step), default=0)
         )
 
     def append(self, record: Mapping[str, Any]) -> None:

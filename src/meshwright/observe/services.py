@@ -7,7 +7,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,17 @@ class TensorBoard(Tracker):
         from torch.utils.tensorboard import SummaryWriter
 
         # `purge_step` hides what a crashed job logged after its last checkpoint.
-        self._writer = SummaryWriter(str(Path(config.run.dir, "tensorboard")), purge_step=step + 1)
+        self._writer = SummaryWriter(str(Path(config.run.dir, "tensorboard")), purge_step=step and step + 1)
         self._writer.add_text("hyperparameters", f"```\n{json.dumps(hyperparameters, indent=1)}\n```", step)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
+
+    def log_samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
+        for number, sample in enumerate(samples, 1):  # Indented, so that it is not read as Markdown.
+            lines = "\n\n".join(sample).splitlines()
+            self._writer.add_text(f"samples/{number}", "\n".join(f"    {line}" for line in lines), step)
 
     def state_dict(self) -> dict[str, Any]:
         self._writer.flush()  # A resume will not log these steps again.
@@ -69,6 +74,13 @@ class WeightsAndBiases(RunIdTracker):
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         if step >= self._first:  # It refuses steps that a crashed job has logged already.
             self._run.log(dict(metrics), step=step, commit=True)
+
+    def log_samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
+        import wandb
+
+        if step >= self._first:
+            table = wandb.Table(columns=["prompt", "text"], data=list(map(list, samples)))
+            self._run.log({"samples": table}, step=step, commit=False)
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
@@ -120,6 +132,10 @@ class MLflow(RunIdTracker):
         self._pending += [Metric(_mlflow_key(name), value, now, step) for name, value in metrics.items()]
         if time.monotonic() - self._sent_at >= _MLFLOW_BATCH_SEC:
             self._send()
+
+    def log_samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
+        rows = [{"prompt": prompt, "text": text} for prompt, text in samples]
+        self._client.log_text(self._id, json.dumps(rows, indent=1), f"samples/step-{step:06}.json")
 
     def state_dict(self) -> dict[str, Any]:
         self._send()  # A resume will not log these steps again.

@@ -27,6 +27,9 @@ class Tracker:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Called with the step's line of `metrics.jsonl`, without its `step` key."""
 
+    def log_samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
+        """Called before `log` with each prompt of `[samples]` and the text that the model wrote."""
+
     def close(self, failed: bool) -> None:
         """Called when `fit` ends, for whatever reason."""
 
@@ -71,8 +74,12 @@ class Trackers:
 
     def log(self, record: Mapping[str, Any]) -> None:
         for worker in self._workers.values():
-            worker.log(record["step"], {key: value for key, value in record.items() if key != "step"})
+            worker.log(record["step"], "log", {key: value for key, value in record.items() if key != "step"})
             worker.catch_up()
+
+    def log_samples(self, step: int, samples: Sequence[tuple[str, str]]) -> None:
+        for worker in self._workers.values():
+            worker.log(step, "log_samples", samples)
 
     def state(self) -> dict[str, Any]:
         """Each tracker's state after the lines so far, or the last that it gave if it is behind."""
@@ -135,10 +142,12 @@ class _Worker:
         context = contextvars.copy_context()
         threading.Thread(target=context.run, args=(self._serve,), name=self.name, daemon=True).start()
 
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+    def log(self, step: int, method: str, values: Any) -> None:
         def log() -> None:
             if self._is_started and self._failures < MAX_FAILURES and not self._is_abandoned:
-                worked = self._attempt(f"log step {step}", lambda: self._tracker.log(step, metrics))
+                worked = self._attempt(
+                    f"log step {step}", lambda: getattr(self._tracker, method)(step, values)
+                )
                 self._failures = 0 if worked else self._failures + 1
                 if self._failures == MAX_FAILURES:
                     logger.warning(

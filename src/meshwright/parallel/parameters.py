@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from meshwright.errors import InputError
 from meshwright.parallel.fsdp import units
 from meshwright.parallel.splits import LocalPart, holds_experts, splits_of
+from meshwright.runtime.device import is_accelerator
 from meshwright.runtime.private import foreach_add_, foreach_copy_, local_tensor, note_used_weights
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Copies, Shard
@@ -37,8 +38,12 @@ class _HeldWeight:
 class Weights:
     """Every parameter and buffer of this rank's stages. Making one is a collective call."""
 
-    def __init__(self, stages: Sequence[nn.Module], runtime: Runtime, masters: bool) -> None:
-        self._runtime = runtime
+    def __init__(
+        self, stages: Sequence[nn.Module], runtime: Runtime, masters: bool, offload: bool = False
+    ) -> None:
+        """With `offload`, the float32 copies of the trained weights are on the host."""
+        self._runtime, self._offload = runtime, offload
+        self._downloads: dict[Shard, Tensor] = {}
         found = [list(_named_tensors(stage)) for stage in stages]
         holders = self._find_holders([names[0] for stage in found for names, _, _ in stage])
         self._weights: list[_HeldWeight] = []
@@ -81,14 +86,22 @@ class Weights:
             return
         is_expert = holds_experts(module)
         axes = [mesh.edp_replicate] if is_expert else [mesh.dp_replicate] + ([] if split else [mesh.tp])
-        is_low = tensor.requires_grad and local.dtype == torch.bfloat16
-        if is_low and masters:
+        has_master = tensor.requires_grad and (self._offload or (masters and local.dtype == torch.bfloat16))
+        on_device = None
+        if has_master and self._offload:
+            on_device = local.new_empty((), dtype=torch.float32).expand(local.shape)
+            local = _host_buffer(local)
+        elif has_master:
             local = local.float()
-            tensor.register_post_accumulate_grad_hook(lambda parameter: _move_gradient(parameter, local))
         copies = Copies.along(axes) if first_copy else None
         owner = copies is not None and copies.index == 0
-        shard = Shard(names[0], shape, start, local, owner, tensor.requires_grad, tuple(names[1:]), copies)
-        self._weights.append(_HeldWeight(shard, tensor, is_low and masters, not is_expert and split is None))
+        shard = Shard(
+            names[0], shape, start, local, owner, tensor.requires_grad, tuple(names[1:]), copies, on_device
+        )
+        if has_master:
+            holder = shard.gradient_holder
+            tensor.register_post_accumulate_grad_hook(lambda parameter: _move_gradient(parameter, holder))
+        self._weights.append(_HeldWeight(shard, tensor, has_master, not is_expert and split is None))
 
     def _find_holders(self, names: list[str]) -> dict[str, list[int]]:
         """For each name in the whole model, the pipeline rank of each stage that holds it."""
@@ -115,10 +128,10 @@ class Weights:
         """Put each gradient's whole sum in `shard.local.grad`. All ranks call it after the last backward."""
         trained = [weight for weight in self._weights if weight.shard.trainable]
         for weight in trained:
-            local = weight.shard.local
+            local = weight.shard.gradient_holder
             _move_gradient(weight.parameter, local)
             if local.grad is None:  # Another rank may have used it, so it takes part in the sums.
-                local.grad = torch.zeros_like(local)
+                local.grad = local.new_zeros(local.shape)
             elif not isinstance(weight.parameter, DTensor):
                 self._used.add(weight.parameter)
         if (tp := self._runtime.mesh.tp.group) is not None:
@@ -141,22 +154,47 @@ class Weights:
         used = dict(zip(names, self._runtime.each_on_any_rank([name in mine for name in names]), strict=True))
         for shard in self.trainable:
             if not used[shard.name]:
-                shard.local.grad = None
+                shard.gradient_holder.grad = None
+
+    def download_gradients(self) -> None:
+        """Give the offloaded weights their gradients. It waits for the device."""
+        for shard in self.trainable:
+            if shard.on_device is not None and (gradient := shard.on_device.grad) is not None:
+                if shard not in self._downloads:
+                    self._downloads[shard] = _host_buffer(gradient)
+                shard.local.grad = self._downloads[shard].copy_(gradient, non_blocking=True)
+        if is_accelerator(self._runtime.device):
+            torch.accelerator.current_stream(self._runtime.device).synchronize()
 
     def clear_gradients(self) -> None:
         self._used.clear()
         for shard in self.trainable:
-            shard.local.grad = None
+            shard.local.grad = shard.gradient_holder.grad = None
 
     def publish(self) -> None:
         """Copy the master weights into the low-precision parameters that forward reads."""
-        if copied := [weight for weight in self._weights if weight.has_master]:
-            foreach_copy_([w.parameter.detach() for w in copied], [w.shard.local for w in copied])
+        copied = [weight for weight in self._weights if weight.has_master]
+        targets, masters = (
+            [local_tensor(w.parameter).detach() for w in copied],
+            [w.shard.local for w in copied],
+        )
+        if self._offload:  # The device rounds them, since a copy that converts would wait for it.
+            for target, master in zip(targets, masters, strict=True):
+                target.copy_(master.to(target.device, non_blocking=True))
+            if is_accelerator(self._runtime.device):  # The host may change the masters next.
+                torch.accelerator.current_stream(self._runtime.device).synchronize()
+        elif copied:
+            foreach_copy_(targets, masters)
 
 
 def gradient_of(shard: Shard) -> Tensor:
-    assert shard.local.grad is not None
-    return shard.local.grad
+    gradient = shard.gradient_holder.grad
+    assert gradient is not None
+    return gradient
+
+
+def _host_buffer(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=torch.float32, device="cpu", pin_memory=is_accelerator(like.device))
 
 
 def _move_gradient(parameter: Tensor, local: Tensor) -> None:
@@ -185,9 +223,9 @@ def _add_when_all_have_come(members: list[_HeldWeight], _: Tensor) -> None:
     arrived: list[Any] = [member.parameter.grad for member in members]
     if any(gradient is None for gradient in arrived):
         return
-    if members[0].shard.local.grad is None:
+    if members[0].shard.gradient_holder.grad is None:
         for member in members:
-            _move_gradient(member.parameter, member.shard.local)
+            _move_gradient(member.parameter, member.shard.gradient_holder)
         return
     foreach_add_([gradient_of(member.shard) for member in members], list(map(local_tensor, arrived)))
     for member in members:

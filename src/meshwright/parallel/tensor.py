@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright.config.batches import share
+from meshwright.kernels.nf4 import quantized_product
 from meshwright.kernels.products import linear_plus
 from meshwright.parallel.collectives import (
     Pending,
@@ -50,9 +51,12 @@ def layer_product(
     `input_side` then name the term's weights that are cut along with its outputs and with its inputs.
     """
     added_term = getattr(layer, "added_term", None)
-    if added_term is None:
+    extra = None if added_term is None else added_term(x)
+    if (out := quantized_product(layer, "weight", x, getattr(layer, "transposed", False), extra)) is not None:
+        return out
+    if extra is None:
         return linear(x, weight)
-    return linear_plus(x, weight, added_term(x)) if linear is F.linear else linear(x, weight) + added_term(x)
+    return linear_plus(x, weight, extra) if linear is F.linear else linear(x, weight) + extra
 
 
 def split_columns(layer: nn.Linear, axis: Axis, multiple: int = 1) -> None:

@@ -75,6 +75,12 @@ class Shard:
     """Other names of a tied weight."""
     copies: Copies | None = None
     """The ranks that share the work of saving these elements. With None, the owner saves them all."""
+    on_device: torch.Tensor | None = None
+    """If `local` is offloaded to the host: a tensor without storage, whose `grad` sums its gradient."""
+
+    @property
+    def gradient_holder(self) -> torch.Tensor:
+        return self.local if self.on_device is None else self.on_device
 
     @classmethod
     def whole(cls, name: str, tensor: torch.Tensor, owner: bool = True) -> "Shard":

@@ -1,6 +1,7 @@
 """An assembled job on one rank: the model, the task, the data and the optimizers, and one step of them."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -36,6 +37,14 @@ class Progress:
     position: Position
     step: int = 0
     tokens: int = 0
+    lowest_loss: float | None = None
+    stale_evaluations: int = 0
+    """How many evaluations in a row have not gone below the lowest held-out loss."""
+
+    def note_evaluation(self, loss: float) -> None:
+        is_lower = math.isfinite(loss) and (self.lowest_loss is None or loss < self.lowest_loss)
+        self.lowest_loss = loss if is_lower else self.lowest_loss
+        self.stale_evaluations = 0 if is_lower else self.stale_evaluations + 1
 
 
 class Engine:
@@ -134,7 +143,11 @@ class Engine:
         if not self.model.provider.uses_every_weight:
             self.model.weights.drop_unused_gradients(sorted(self.model.trained))
         if self.optimizers.skip_on_device or totals.on_host.is_applied:
-            self.optimizers.step(totals.gradient_factor(self.config.train.max_grad_norm), totals.applies)
+            factor, applies = totals.gradient_factor(self.config.train.max_grad_norm), totals.applies
+            if self.config.optimizer.offload:
+                self.model.weights.download_gradients()
+                factor, applies = factor.cpu(), applies.cpu()
+            self.optimizers.step(factor, applies)
             self.model.weights.publish()
         self.model.weights.clear_gradients()
 

@@ -14,7 +14,7 @@ from meshwright.job.fill import fill_rest, keyed, read_weights, require_same_sca
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
-from meshwright.step.engine import Engine
+from meshwright.step.engine import Engine, Progress
 from meshwright.step.task_calls import reports_loss
 
 logger = logging.getLogger(__name__)
@@ -54,6 +54,8 @@ def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], TrainerStat
         position=engine.progress.position,
         tokens=engine.progress.tokens,
         packed=packed,
+        lowest_loss=engine.progress.lowest_loss,
+        stale_evaluations=engine.progress.stale_evaluations,
     )
 
 
@@ -77,7 +79,7 @@ def restore(engine: Engine, start: Start | None) -> None:
 
 def whole_weights(model: Model, runtime: Runtime) -> dict[str, torch.Tensor]:
     """The unsplit model's `state_dict`, on the host of every rank. A collective call."""
-    mine = [s for s in model.shards if s.name not in model.weights.transient]
+    mine = [s for s in model.all_shards() if s.name not in model.weights.transient]
     names = runtime.all_gather_objects([(shard.name, shard.aliases) for shard in mine], "pp")
     owned, whole = {shard.name: shard for shard in mine if shard.owner}, {}
     for name, aliases in dict.fromkeys(entry for stage in names for entry in stage):
@@ -128,7 +130,7 @@ def _read_optimizer(engine: Engine, checkpoint: Checkpoint) -> None:
 def _read_progress(engine: Engine, state: TrainerState, checkpoint: Checkpoint) -> None:
     sources = len(engine.progress.position)
     position = (*state.position, *[0] * sources)[:sources]  # With `allow_changes` the sources may differ.
-    engine.progress = replace(engine.progress, position=position, step=state.step, tokens=state.tokens)
+    engine.progress = Progress(position, state.step, state.tokens, state.lowest_loss, state.stale_evaluations)
     saved = unpack(TaskState, state.packed, checkpoint)
     engine.task.load_state_dict(map_tensors(lambda tensor: tensor.to(engine.runtime.device), saved.task))
     if engine.runtime.is_main_process and saved.metrics.shape == engine.metrics.buffer.shape:

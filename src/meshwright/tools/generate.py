@@ -1,83 +1,54 @@
-"""Sampling text from a checkpoint, in one process, with a key/value cache."""
+"""Sampling text in one process, with a key/value cache."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config import Config
+from meshwright.config.samples import Sampling
 from meshwright.errors import InputError
 from meshwright.job.build import build_model, without_masters
 from meshwright.job.fill import fill_model, read_weights
-from meshwright.job.stored import reopen
+from meshwright.job.resolve import resolve_model
+from meshwright.job.stored import job_of_model, reopen
 from meshwright.runtime.session import start_runtime
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int = 200
-    temperature: float = 0.8
-    """0 always takes the likeliest token."""
-    top_k: int = 50
-    """0 considers every token."""
-    seed: int = 0
+from meshwright.step.sample import choose_token, start_drafts
 
 
 def generate(
     path: str | Path,
     prompt: str,
     sampling: Sampling,
-    chat: bool = False,
+    seed: int = 0,
     device: str = "auto",
     source: str | None = None,
 ) -> str:
-    """What the model of a run or a checkpoint writes after `prompt`."""
-    checkpoint = find_checkpoint(path)
-    resolved = reopen(path, checkpoint, source, train={"compile": False, "recompute": "none", "float8": None})
-    if resolved.language and resolved.language.options.scores:
-        raise InputError(f"{path} holds a reward model, which gives scores and cannot write text.")
-    if (tokenizer := resolved.tokenizer) is None:
-        raise InputError(f"{path} was trained without a tokenizer, so it cannot read a prompt.")
+    """What a model writes after `prompt`. `path` is a run, a checkpoint, a model's folder or an adapter's."""
+    plain = {"compile": False, "recompute": "none", "float8": None}
+    if job := job_of_model(path, source):
+        checkpoint, resolved = None, resolve_model(job.replace(train=plain, data={"seq_len": 64}))
+    else:
+        resolved = reopen(path, checkpoint := find_checkpoint(path), source, train=plain)
+    (draft,), tokenizer = start_drafts(resolved, [prompt], sampling), resolved.tokenizer
+    assert tokenizer is not None
     config = without_masters(resolved.config)
-    with start_runtime(Config().replace(distributed={"device": device})) as runtime:
+    with start_runtime(Config().replace(distributed={"device": device})) as runtime, torch.no_grad():
         model = build_model(replace(resolved, config=config), runtime)
-        fill_model(model, config.train.seed, runtime, read_weights(model, checkpoint, exact=True))
-        # With no prompt, start where a document has just ended.
-        options = config.data.chat_template_kwargs
-        ids = tokenizer.encode_prompt(prompt, chat, options) or list(tokenizer.stop_ids[:1])
-        if not ids:
-            raise InputError("The prompt is empty, and the tokenizer has no token to start from.")
-        if most := resolved.language and resolved.language.max_positions:
-            if len(ids) >= most:
-                raise InputError(
-                    f"The prompt's {len(ids)} tokens leave none of the model's {most} positions."
-                )
-            sampling = replace(sampling, max_tokens=min(sampling.max_tokens, most - len(ids)))
-        start = torch.tensor(ids, device=runtime.device)
-        tokens = sample(model.stages[0].eval(), start, sampling, tokenizer.vocab_size)
-        new = list(takewhile(lambda token: token not in tokenizer.stop_ids, tokens))
-    # Decoded together, since some tokenizers drop the space that a first token begins with.
-    before, text = tokenizer.decode(ids), tokenizer.decode([*ids, *new])
-    return text.removeprefix(before) if text.startswith(before) else tokenizer.decode(new)
-
-
-@torch.no_grad()
-def sample(module: nn.Module, ids: Tensor, sampling: Sampling, vocabulary: int) -> Iterator[int]:
-    next_logits: Callable[[Tensor, list[Any]], Tensor] | None = getattr(module, "next_logits", None)
-    if next_logits is None:
-        raise InputError(f"{type(module).__name__} cannot generate: it has no next_logits(ids, cache).")
-    generator, cache = torch.Generator().manual_seed(sampling.seed), list[Any]()
-    for _ in range(sampling.max_tokens):
-        logits = next_logits(ids, cache)[:vocabulary].double().cpu()
-        best, candidates = logits.topk(min(sampling.top_k or len(logits), len(logits)))
-        pick = 0
-        if sampling.temperature > 0:
-            chances = ((best - best[0]) / sampling.temperature).softmax(0)
-            pick = int(torch.multinomial(chances, 1, generator=generator))
-        yield (token := int(candidates[pick]))
-        ids = ids.new_tensor([token])
+        fill_model(
+            model, config.train.seed, runtime, read_weights(model, checkpoint, True) if checkpoint else ()
+        )
+        module = model.stages[0].eval()
+        next_logits: Callable[[Tensor, list[Any]], Tensor] | None = getattr(module, "next_logits", None)
+        if next_logits is None:
+            raise InputError(f"{type(module).__name__} cannot generate: it has no next_logits(ids, cache).")
+        generator, cache, ids = torch.Generator().manual_seed(seed), list[Any](), draft.prompt
+        while draft.room:
+            logits = next_logits(torch.tensor(ids, device=runtime.device), cache)
+            ids = [choose_token(logits[: tokenizer.vocab_size], sampling, generator)]
+            draft.add(ids[0], tokenizer)
+    return draft.text(tokenizer)

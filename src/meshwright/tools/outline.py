@@ -22,6 +22,7 @@ _SHAPE = {
     *("model_type", "vocab_size", "hidden_size", "intermediate_size"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
 }
+NO_SOURCE = {"source": None, "revision": None, "files": None, "new_tokens": None}
 
 
 def _gives_shape(keys: dict[str, Any]) -> bool:
@@ -51,7 +52,16 @@ def without_source(config: Config) -> Config:
         keys = {key: value for key, value in keys.items() if key in wanted}
     elif config.model.source is not None and not _gives_shape(config.model.config):
         return config
-    return config.replace(model={"source": None, "revision": None, "files": None, "config": keys})
+    return config.replace(model={**NO_SOURCE, "config": keys})
+
+
+def without_adapter(config: Config) -> Config:
+    """The job with the settings of its `lora.init_from` written out, in place of that."""
+    if config.lora and config.lora.init_from:
+        from meshwright.job.resolve import resolve_model
+
+        config = resolve_model(config).config.replace(lora={"init_from": None, "revision": None})
+    return config
 
 
 def builtin_architecture(config: Config) -> Architecture:

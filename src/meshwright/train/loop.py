@@ -1,9 +1,10 @@
 """The training loop."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -13,8 +14,10 @@ from meshwright.data.batches.loader import Batch
 from meshwright.errors import RunError
 from meshwright.guards.guard import Guard
 from meshwright.observe.profiler import Profiler
+from meshwright.observe.samples import Sample
 from meshwright.step.engine import Engine
 from meshwright.step.evaluate import evaluate
+from meshwright.step.sample import sample
 from meshwright.step.state import capture
 from meshwright.train.garbage import collect_garbage, collector_paused
 from meshwright.train.reporting import Reporter
@@ -43,22 +46,36 @@ class Loop:
     saves_frozen: bool
     notify: Callable[..., bool]
     """Calls a method of the callbacks, and returns whether any rank's have asked to stop."""
+    prompts: Sequence[str] = ()
 
     def run(self, last_step: int) -> Result:
         engine, saver = self.engine, self.saver
         engine.optimizers.allocate()
         batches, record = engine.batches(last_step), dict[str, Any]()
         preempted, stopped = False, self.notify("on_start")
+        if engine.config.train.eval_at_start and engine.progress.step == 0 and not stopped:
+            baseline = self._evaluate(0)
+            preempted = baseline is None
+            self.reporter.write_baseline(baseline or {})
         with collector_paused():
-            while engine.progress.step < last_step and not (preempted or stopped):
+            while engine.progress.step < last_step and not (preempted or stopped or self._has_stalled):
                 with self.profiler.step(engine.progress.step + 1):
                     record, preempted, stopped = self._step(batches, last_step)
         saver.writer.wait()
         engine.runtime.barrier()
-        is_done = engine.progress.step >= engine.resolved.total_steps
+        if self._has_stalled:
+            logger.info(
+                "%d evaluations in a row have not lowered the loss.", engine.progress.stale_evaluations
+            )
+        is_done = engine.progress.step >= engine.resolved.total_steps or self._has_stalled
         return Result(
             "finished" if is_done else "preempted" if preempted else "stopped", engine.progress.step, record
         )
+
+    @property
+    def _has_stalled(self) -> bool:
+        patience = self.engine.config.train.patience
+        return patience is not None and self.engine.progress.stale_evaluations >= patience
 
     def _step(self, batches: Iterator[Batch], last_step: int) -> tuple[dict[str, Any], bool, bool]:
         """Take one step. Return its metrics, whether a signal ends the run, and whether a callback does."""
@@ -76,14 +93,10 @@ class Loop:
             record = engine.finish_step(batch, totals)
         preempted, by_time = totals.flags
         if self._evaluates(step):
-            with self._phase(step, "evaluation"):
-                evaluated = evaluate(engine, lambda: self._interrupts_evaluation(step))
-            if evaluated is None:
+            if (evaluated := self._evaluate(step)) is None:
                 logger.warning("Step %d is not evaluated, so that it is saved in time.", step)
                 preempted = True
-            else:
-                record |= evaluated
-                self.notify("on_evaluation", evaluated)
+            record |= evaluated or {}
         record = self.reporter.write(record)
         guard.check_step(step, totals.is_finite)
         stopped = self.notify("on_step", record)
@@ -92,7 +105,7 @@ class Loop:
             is_due = saver.retention.due(
                 step, eval_loss=record.get("eval/loss"), by_time=by_time, skipped=not totals.is_finite
             )
-            if is_due or preempted or stopped or step == last_step:
+            if is_due or preempted or stopped or step == last_step or self._has_stalled:
                 stopped |= self._save(step, record.get("eval/loss"), totals.is_finite)
         return record, preempted, stopped
 
@@ -104,9 +117,26 @@ class Loop:
 
     def _evaluates(self, step: int) -> bool:
         every, resolved = self.engine.config.train.eval_every, self.engine.resolved
-        return bool(resolved.datasets.eval) and (
+        return bool(resolved.datasets.eval or self.prompts) and (
             step == resolved.total_steps or (every > 0 and step % every == 0)
         )
+
+    def _evaluate(self, step: int) -> dict[str, float] | None:
+        """Evaluate and write the samples. It returns None if a signal interrupts either."""
+        engine, interrupts = self.engine, partial(self._interrupts_evaluation, step)
+        with self._phase(step, "evaluation"):
+            if (evaluated := evaluate(engine, interrupts)) is None:
+                return None
+            if settings := engine.config.samples:
+                if (
+                    texts := sample(engine, self.prompts, settings, engine.config.train.seed, interrupts)
+                ) is None:
+                    return None
+                self.reporter.write_samples(step, list(map(Sample, self.prompts, texts)))
+        if evaluated:
+            engine.progress.note_evaluation(evaluated["eval/loss"])
+            self.notify("on_evaluation", evaluated)
+        return evaluated
 
     def _interrupts_evaluation(self, step: int) -> bool:
         self.guard.phase(step, "evaluation")

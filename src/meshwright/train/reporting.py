@@ -12,11 +12,13 @@ from typing import Any, Self
 
 from meshwright.config import Config, dump_config
 from meshwright.data.corpus.corpus import Samples
+from meshwright.data.progress import printable
 from meshwright.errors import RunError
 from meshwright.kernels.choose import peak_flops
-from meshwright.observe.console import StepDisplay
+from meshwright.observe.console import StepDisplay, show_evaluation
 from meshwright.observe.events import Event, record_event
 from meshwright.observe.history import History
+from meshwright.observe.samples import Sample, record_samples
 from meshwright.observe.trackers import Trackers
 from meshwright.runtime.device import peak_memory
 from meshwright.runtime.disk import write_atomically
@@ -163,6 +165,22 @@ class Reporter:
             self.trackers.log(record)
             self._display.show(record)
         return record
+
+    def write_baseline(self, evaluated: dict[str, float]) -> None:
+        """Write the evaluation before the first step, whose time does not count for that step."""
+        if self._history is not None:
+            with self._writing():
+                self._history.append(record := {"step": 0, **evaluated})
+            self.trackers.log(record)
+            show_evaluation(record)
+        self._clock, self._seconds = time.perf_counter(), defaultdict(float, checkpoint=0.0)
+
+    def write_samples(self, step: int, samples: list[Sample]) -> None:
+        if self._history is not None:
+            record_samples(self._dir, step, samples)
+            self.trackers.log_samples(step, samples)
+            for prompt, text in samples:
+                logger.info("%s", printable(f"step {step}  {prompt!r} -> {text!r}"))
 
     def sync(self) -> None:
         if self._history is not None:

@@ -13,10 +13,13 @@ from torch import Tensor, nn
 from meshwright.checkpoint.background import BackgroundWriter
 from meshwright.checkpoint.folders import list_checkpoints
 from meshwright.checkpoint.store import find_checkpoint
+from meshwright.config.explain import validate
 from meshwright.config.load import ConfigLike, as_config
 from meshwright.config.paths import expanded
+from meshwright.config.samples import Sampling
 from meshwright.data.batches.agreement import check_same_data
 from meshwright.data.batches.datasets import Data, from_user
+from meshwright.data.read.prompts import read_prompts
 from meshwright.errors import InputError
 from meshwright.export.run import check_export, export_run
 from meshwright.guards.guard import Guard
@@ -36,6 +39,7 @@ from meshwright.optim.optimizers import OptimizerFactory, ScheduleFactory
 from meshwright.runtime.session import Runtime, start_runtime
 from meshwright.step.engine import Engine
 from meshwright.step.evaluate import evaluate, predict
+from meshwright.step.sample import check_can_sample, sample, start_drafts
 from meshwright.step.state import Start, restore, saves_frozen, whole_weights
 from meshwright.tasks.task import Task
 from meshwright.train.check import check_layout
@@ -110,7 +114,7 @@ class Trainer:
             guard.phase(0, "setup")
             with runtime.raise_on_all_ranks():
                 check_export(self._resolved)
-                chosen = self._choose_trackers()
+                chosen, prompts = self._choose_trackers(), self._check_evaluation()
             check_layout(self._resolved, runtime)
             engine = Engine(self._resolved, runtime)
             log_opening(engine)
@@ -131,7 +135,14 @@ class Trainer:
                 closing(Profiler(config, runtime)) as profiler,
             ):
                 loop = Loop(
-                    engine, saver, guard, reporter, profiler, saves_frozen(engine, start), self._notify
+                    engine,
+                    saver,
+                    guard,
+                    reporter,
+                    profiler,
+                    saves_frozen(engine, start),
+                    self._notify,
+                    prompts,
                 )
                 result = loop.run(last_step)
             logger.info("%s at step %d of %d.", result.status.capitalize(), result.step, total)
@@ -164,6 +175,25 @@ class Trainer:
             raise InputError("There is nothing to predict on: give a dataset, or held-out data.")
         return predict(self._ready(), datasets)
 
+    def generate(
+        self, prompts: str | Sequence[str] | None = None, *, seed: int | None = None, **sampling: Any
+    ) -> Any:
+        """Give every rank the text that the model writes after each prompt: a list, or a string for one.
+
+        The keywords are the keys of `[samples]`, which also gives the defaults, as `train.seed` does.
+        """
+        section = self.config.samples
+        if prompts is None and section is None:
+            raise InputError("There is nothing to continue: give prompts, or a [samples] section.")
+        settings = validate(
+            Sampling, (section.model_dump(include=set(Sampling.model_fields)) if section else {}) | sampling
+        )
+        given = (
+            self._prompts() if prompts is None else [prompts] if isinstance(prompts, str) else list(prompts)
+        )
+        texts = sample(self._ready(), given, settings, self.config.train.seed if seed is None else seed) or []
+        return texts[0] if isinstance(prompts, str) else texts
+
     def load(self, path: str | Path) -> None:
         """Take the weights of a checkpoint, or of a run's newest, for `evaluate` and `predict`."""
         checkpoint = find_checkpoint(path, self.runtime)
@@ -174,6 +204,21 @@ class Trainer:
     def state_dict(self) -> dict[str, Tensor]:
         """The weights under the unsplit model's names, whole and on the host, on every rank."""
         return whole_weights(self._ready().model, self.runtime)
+
+    def _prompts(self) -> list[str]:
+        section = self.config.samples
+        return [] if section is None else section.prompts or read_prompts(section.file or "")
+
+    def _check_evaluation(self) -> list[str]:
+        """Refuse before the first step what an evaluation would, and return the prompts of its samples."""
+        train, has_data, prompts = self.config.train, self._resolved.datasets.eval, self._prompts()
+        if not has_data and (train.patience or (train.eval_at_start and not prompts)):
+            key = "patience" if train.patience else "eval_at_start"
+            raise InputError(f"train.{key} needs held-out data: give data.eval or data.eval_fraction.")
+        if self.config.samples:
+            check_can_sample(self._resolved)
+            start_drafts(self._resolved, prompts, self.config.samples)
+        return prompts
 
     def _choose_trackers(self) -> list[Tracker]:
         log, own = self.config.log, self._resolved.code.trackers

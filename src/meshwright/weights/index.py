@@ -36,3 +36,11 @@ def indexed_files(index: Path) -> list[str]:
         if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
             raise InputError(f"{index} names {name!r}, which is not a safetensors file of its own folder.")
     return sorted(set(weight_map.values()))
+
+
+def dequantized_scheme(config: dict[str, Any]) -> dict[str, Any] | None:
+    """A model's `quantization_config`, if it names a scheme whose weights are dequantised as they load."""
+    settings = config.get("quantization_config")
+    return (
+        settings if isinstance(settings, dict) and settings.get("quant_method") in ("fp8", "mxfp4") else None
+    )

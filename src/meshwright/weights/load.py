@@ -19,7 +19,9 @@ def fill(shards: Sequence[Shard], tensors: Tensors) -> set[str]:
     found = [shard for shard in shards if shard.name in tensors]
     for shard in found:
         tensor = tensors[shard.name]
-        if shard.local.is_floating_point() and not tensor.dtype.is_floating_point:
+        if shard.local.is_floating_point() and not (
+            tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
+        ):
             raise InputError(f"{shard.name} is quantized ({tensor.dtype}); use the unquantized model.")
         if shard.local.numel():
             shard.local.copy_(tensor.read(shard.box))
@@ -43,7 +45,7 @@ def tie(origin: str, tensors: Tensors, aliases: Mapping[str, str]) -> dict[str, 
     """Keep each tied weight once. `aliases` maps its other names to its own; a file may use any or all."""
     result = dict(tensors)
     for alias, name in aliases.items():
-        if (copy := result.pop(alias, None)) and not _are_equal(result.setdefault(name, copy), copy):
+        if (copy := result.pop(alias, None)) and not are_equal(result.setdefault(name, copy), copy):
             raise InputError(
                 f"{origin} has different weights for {name} and {alias}, which its config ties; "
                 "set model.config.tie_word_embeddings=false."
@@ -51,7 +53,7 @@ def tie(origin: str, tensors: Tensors, aliases: Mapping[str, str]) -> dict[str, 
     return result
 
 
-def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
     """Compare a few rows at a time, since every rank does this and an embedding is large."""
     if first.shape != second.shape or not first.shape:
         return first.shape == second.shape and torch.equal(first.whole(), second.whole())

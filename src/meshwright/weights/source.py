@@ -13,7 +13,7 @@ import huggingface_hub as hub
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.weights.hub_lock import taking_turns
-from meshwright.weights.index import INDEX, SINGLE, indexed_files, read_json
+from meshwright.weights.index import INDEX, SINGLE, dequantized_scheme, indexed_files, read_json
 
 if TYPE_CHECKING:
     from meshwright.weights.lazy import LazyTensor
@@ -103,8 +103,10 @@ class Source:
 
     def tensors(self) -> dict[str, "LazyTensor"]:
         from meshwright.weights.files import open_tensors  # Reading `config` alone needs no torch.
+        from meshwright.weights.quantized import dequantized
 
-        return open_tensors(self.fetch())
+        tensors, scheme = open_tensors(self.fetch()), dequantized_scheme(self.config)
+        return dequantized(tensors, scheme) if scheme else tensors
 
     @cached_property
     def identity(self) -> str:
@@ -137,7 +139,9 @@ class Source:
         )
 
 
-def open_source(source: str, revision: str | None = None, files: str | None = None) -> Source:
+def open_source(
+    source: str, revision: str | None = None, files: str | None = None, config_name: str = "config.json"
+) -> Source:
     """Open a folder, or else a Hub id, which is pinned to a commit. Only `config.json` is fetched."""
     folder = expanded(source)
     if files is not None and (revision is not None or folder.is_absolute() or folder.is_dir()):
@@ -149,17 +153,20 @@ def open_source(source: str, revision: str | None = None, files: str | None = No
     if folder.is_dir():
         if revision is not None:
             raise InputError(f"model.revision={revision!r} is for Hub models, and {source} is a folder.")
-        if (folder / "config.json").is_file():
-            return Source(str(folder.resolve()), None, read_json(folder / "config.json"))
+        if (folder / config_name).is_file():
+            return Source(str(folder.resolve()), None, read_json(folder / config_name))
         if (folder / "adapter_config.json").is_file():
-            raise InputError(f"model.source={source!r} holds only an adapter; export it with --merge.")
+            raise InputError(
+                f"model.source={source!r} holds only an adapter; name it as lora.init_from, "
+                "or export it with --merge."
+            )
     elif folder.exists():
-        raise InputError(f"model.source={source!r} is a file; give the folder that holds config.json.")
+        raise InputError(f"model.source={source!r} is a file; give the folder that holds {config_name}.")
     elif source.startswith(("/", ".", "~")) or source.count("/") > 1:
         raise InputError(f"model.source={source!r}: there is no such folder.")
-    elif path := _download(source, "config.json", revision):
+    elif path := _download(source, config_name, revision):
         return Source(source, path.parent.name, read_json(path))  # The cache names the folder by its commit.
-    raise InputError(f"model.source={source!r} has no config.json.")
+    raise InputError(f"model.source={source!r} has no {config_name}.")
 
 
 def _download(repository: str, name: str, revision: str | None) -> Path | None:

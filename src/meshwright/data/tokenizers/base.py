@@ -42,6 +42,8 @@ class Tokenizer(ABC):
     pad_id: int | None = None
     stop_ids: tuple[int, ...] = ()
     """The ids that end generation."""
+    end_of_turn_id: int | None = None
+    """The id with which the chat template ends an answer."""
     end_tokens: tuple[str, ...] = ()
     """How a text spells those ids, if it can."""
     has_chat_template: bool = False
@@ -71,6 +73,14 @@ class Tokenizer(ABC):
     @abstractmethod
     def tokens(self) -> dict[int, str]:
         """Each id's token, as `tokenizer.json` spells it."""
+
+    def ids_of(self, tokens: Sequence[str]) -> list[int]:
+        ids = {token: id for id, token in self.tokens().items()} if tokens else {}
+        return [ids[token] for token in tokens]
+
+    @abstractmethod
+    def with_tokens(self, tokens: Sequence[str], eos: str | None) -> "Tokenizer":
+        """This tokenizer with these special tokens, and with `eos` as its end token."""
 
     @abstractmethod
     def with_distinct_padding(self) -> "Tokenizer":

@@ -41,6 +41,9 @@ class ByteTokenizer(Tokenizer):
     def tokens(self) -> dict[int, str]:
         return self._in_transformers().tokens()
 
+    def with_tokens(self, tokens: Sequence[str], eos: str | None) -> Tokenizer:
+        return self._in_transformers(literal=False).with_tokens(tokens, eos)
+
     def with_distinct_padding(self) -> Tokenizer:
         return self._in_transformers().with_distinct_padding()
 

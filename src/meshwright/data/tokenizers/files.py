@@ -32,11 +32,27 @@ def with_template(files: Files, template: str) -> Files:
     return kept | {TEMPLATE: template.encode()}
 
 
-def with_padding(files: Files, token: str) -> Files:
+def with_special(files: Files, role: str, token: str) -> Files:
+    """The files with this token in a `role` such as `eos_token`."""
     names = {CONFIG} | files.keys() & {"special_tokens_map.json"}
-    return files | {
-        name: _encoded(json.loads(files.get(name, b"{}")) | {"pad_token": token}) for name in names
+    return files | {name: _encoded(json.loads(files.get(name, b"{}")) | {role: token}) for name in names}
+
+
+def with_tokens(files: Files, added: list[dict[str, Any]], eos: str | None) -> Files:
+    """The files with these entries of `tokenizer.json`'s added tokens, in each place that lists those."""
+    values = {
+        name: json.loads(files[name])
+        for name in (CONFIG, "tokenizer.json", "added_tokens.json")
+        if name in files
     }
+    values.get(CONFIG, {}).pop("split_special_tokens", None)
+    for entry in added:
+        values.get("tokenizer.json", {}).get("added_tokens", []).append(entry)
+        values.get("added_tokens.json", {})[entry["content"]] = entry["id"]
+        described = {key: value for key, value in entry.items() if key != "id"}
+        values.get(CONFIG, {}).get("added_tokens_decoder", {})[str(entry["id"])] = described
+    files = files | {name: _encoded(content) for name, content in values.items()}
+    return files if eos is None else with_special(files, "eos_token", eos)
 
 
 def write_files(folder: Path, files: Files, tokenizer: Any) -> None:

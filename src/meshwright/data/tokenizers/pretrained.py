@@ -40,6 +40,7 @@ class PretrainedTokenizer(Tokenizer):
         end_of_turn = self._template.tokens.end_of_turn if self._template else None
         ends = tuple(dict.fromkeys(token for token in (source.eos_token, end_of_turn) if token))
         self.stop_ids = tuple(source.convert_tokens_to_ids(list(ends)))
+        self.end_of_turn_id = source.convert_tokens_to_ids(end_of_turn) if end_of_turn else None
         self.end_tokens = () if source.split_special_tokens else ends
         self.template_words = self._template.words if self._template else frozenset()
         settings = [source.chat_template, source.special_tokens_map, source.split_special_tokens]
@@ -71,6 +72,26 @@ class PretrainedTokenizer(Tokenizer):
     def tokens(self) -> dict[int, str]:
         return {id: token for token, id in self._backend.get_vocab().items()}
 
+    def with_tokens(self, tokens: Sequence[str], eos: str | None) -> Tokenizer:
+        missing = [
+            t
+            for t in dict.fromkeys([*tokens, *filter(None, [eos])])
+            if t not in self._source.get_added_vocab()
+        ]
+        if not missing and eos in (None, self._source.eos_token):
+            return self
+        source = copy.deepcopy(self._source)
+        source.split_special_tokens = False  # Or no text could spell them.
+        source.add_tokens([tokenizers.AddedToken(t, special=True, normalized=False) for t in missing], True)
+        if eos is not None:
+            source.eos_token = eos
+        added = [
+            entry
+            for entry in json.loads(source.backend_tokenizer.to_str())["added_tokens"]
+            if entry["content"] in missing
+        ]
+        return PretrainedTokenizer(source, files.with_tokens(self._files, added, eos))
+
     def with_distinct_padding(self) -> Tokenizer:
         if self.pad_id is not None and self.pad_id not in self.stop_ids:
             return self
@@ -81,7 +102,7 @@ class PretrainedTokenizer(Tokenizer):
         longest = max(tokens.keys() - self.stop_ids, key=lambda id: (len(tokens[id]), id))
         changed = copy.copy(self)
         changed.pad_id = next((id for id in spare if id not in (*self.stop_ids, self.bos_id)), longest)
-        changed._files = files.with_padding(self._files, tokens[changed.pad_id])
+        changed._files = files.with_special(self._files, "pad_token", tokens[changed.pad_id])
         return changed
 
     def render_chat(

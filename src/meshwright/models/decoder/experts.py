@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright.kernels.choose import Kernels
+from meshwright.kernels.nf4 import quantized_product
 from meshwright.models.decoder.layers import LayerContext, Positions
 from meshwright.models.language.balancing import Routing
+from meshwright.models.lora.stacks import stack_term
 from meshwright.models.spec.architecture import Architecture
 from meshwright.parallel.collectives import gather_over
 from meshwright.parallel.expert import Exchange, Order, sort_by_expert
@@ -106,6 +108,8 @@ class _Weigh(torch.autograd.Function):
 
 
 class Experts(nn.Module):
+    is_transposed, runs_adapters = False, True
+
     def __init__(self, arch: Architecture, context: LayerContext) -> None:
         super().__init__()
         self.kernels = context.kernels
@@ -136,14 +140,22 @@ class Experts(nn.Module):
         by_expert: Order | None = None,
         late: tuple[LateGradient | None, ...] = (None, None, None),
     ) -> Tensor:
-        def product(x: Tensor, weight: Tensor, late: LateGradient | None) -> Tensor:
+        grouped = self.kernels.grouped
+
+        def product(x: Tensor, name: str, late: LateGradient | None) -> Tensor:
+            if (out := quantized_product(self, name, x, False, ends=ends)) is not None:
+                return out
             if late is None:
-                return self.kernels.grouped(x, weight, ends)
-            return late.attach(self.kernels.grouped(x, weight.detach(), ends), x)
+                return grouped(x, getattr(self, name), ends)
+            return late.attach(grouped(x, getattr(self, name).detach(), ends), x)
 
         rows = rows if by_expert is None else by_expert.apply(rows)
-        gate, up = product(rows, self.gate_proj, late[0]), product(rows, self.up_proj, late[1])
-        out = product(self.kernels.swiglu(gate, up), self.down_proj, late[2])
+        gate, up = product(rows, "gate_proj", late[0]), product(rows, "up_proj", late[1])
+        if (term := stack_term(self, "gate_up_proj", rows, ends, grouped)) is not None:
+            gate, up = gate + term[:, : gate.shape[1]], up + term[:, gate.shape[1] :]
+        out = product(inner := self.kernels.swiglu(gate, up), "down_proj", late[2])
+        if (term := stack_term(self, "down_proj", inner, ends, grouped)) is not None:
+            out = out + term
         return out if by_expert is None else by_expert.undo(out)
 
 
@@ -157,7 +169,7 @@ class SparseFeedForward(nn.Module):
         self.experts = Experts(arch, context)
 
     def split(self) -> None:
-        for name in ("gate_proj", "up_proj", "down_proj"):
+        for name, _ in list(self.experts.named_parameters()):
             split_parameter(self.experts, name, 0, self.context.mesh.ep)
 
     def route(self, x: Tensor) -> tuple[Tensor, Routed]:

@@ -1,12 +1,14 @@
 """The files of the families that the built-in decoder loads. They differ from it only in their experts."""
 
+from collections.abc import Callable
+
 from meshwright.models.language.head import SCORE
 from meshwright.models.spec.architecture import Architecture
 from meshwright.models.spec.parameters import EMBEDDING, HEAD, decoder_parameters
 from meshwright.runtime.fit import check_fit
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import tie
-from meshwright.weights.mappers import Chain, Mapper, Rename, SideBySide, Split, Stack
+from meshwright.weights.mappers import Chain, Mapper, Rename, SideBySide, Split, Stack, Tensors
 from meshwright.weights.source import Source
 
 _STALE = "*.rotary_emb.inv_freq"
@@ -27,9 +29,11 @@ def family_mapper(arch: Architecture) -> Mapper:
     return Chain(Rename("*.block_sparse_moe.*", "*.mlp.*") if mixtral else Chain(), SideBySide(*stacks))
 
 
-def pretrained_tensors(source: Source, arch: Architecture, scores: bool) -> dict[str, LazyTensor]:
+def pretrained_tensors(
+    source: Source, arch: Architecture, scores: bool, grow: Callable[[Tensors], Tensors]
+) -> dict[str, LazyTensor]:
     """The source's tensors under the decoder's names, checked against the architecture."""
-    tensors = Chain(family_mapper(arch), _UNFUSE)(source.tensors())
+    tensors = dict(grow(Chain(family_mapper(arch), _UNFUSE)(source.tensors())))
     if source.config.get("tie_word_embeddings") and (shared := tensors.get(EMBEDDING) or tensors.get(HEAD)):
         tensors = {EMBEDDING: shared, HEAD: shared} | tensors  # So that a job can untie them.
     if arch.tied:

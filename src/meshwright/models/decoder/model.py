@@ -14,6 +14,7 @@ from meshwright.models.language.balancing import Balancer, Balancing
 from meshwright.models.language.head import SCORE, Head
 from meshwright.models.language.request import Request
 from meshwright.models.language.stream import IdArray, Stream
+from meshwright.models.lora.tokens import has_trained_rows, looked_up, output_weight
 from meshwright.models.provider import Stage
 from meshwright.models.spec.architecture import Architecture
 from meshwright.parallel.splits import split_parameter
@@ -63,7 +64,7 @@ class Decoder(nn.Module):
                 self.lm_head = nn.Linear(arch.hidden_size, arch.vocab_size, bias=False)
 
     def split(self) -> None:
-        for table in (getattr(self.model, "embed_tokens", None), getattr(self, "lm_head", None)):
+        for table in (self.get_input_embeddings(), self.get_output_embeddings()):
             if table is not None:
                 split_parameter(table, "weight", 0, self.context.mesh.tp)
         for block in self.model.layers.values():
@@ -103,13 +104,21 @@ class Decoder(nn.Module):
             outputs["aux_loss"] = self.balancer.aux_loss(aux.view(stream.given_shape[:-1]))
         return outputs
 
+    def get_input_embeddings(self) -> Any:
+        return getattr(self.model, "embed_tokens", None)
+
+    def get_output_embeddings(self) -> Any:
+        return getattr(self, "lm_head", None)
+
     def _embed(self, ids: Tensor) -> Tensor:
-        if self.context.tp.axis.size == 1:
-            return F.embedding(ids, self.model.embed_tokens.weight, self.arch.pad_id)
-        partial = embed_share(
-            ids, self.model.embed_tokens.weight, self.language_head.vocabulary.start, self.arch.pad_id
-        )
-        return self.context.tp.leave(partial).wait()
+        table, tp = self.model.embed_tokens, self.context.tp
+        if tp.axis.size == 1:
+            x = F.embedding(ids, table.weight, self.arch.pad_id)
+        else:
+            x = embed_share(ids, table.weight, self.language_head.vocabulary.start, self.arch.pad_id)
+        if has_trained_rows(table):
+            x = x + looked_up(table, ids) * (tp.axis.rank == 0)
+        return tp.leave(x).wait()
 
     def _positions(self, stream: Stream, dtype: torch.dtype) -> Positions:
         indices = stream.indices
@@ -130,7 +139,8 @@ class Decoder(nn.Module):
     def _output_weight(self) -> Tensor:
         if self.gives_scores:
             return self.score.weight
-        return (self.model.embed_tokens if self.arch.tied else self.lm_head).weight
+        table = self.model.embed_tokens if self.arch.tied else self.lm_head
+        return output_weight(table, self.language_head.vocabulary.start)
 
     def next_logits(self, ids: Tensor, cache: list[KeyValues]) -> Tensor:
         """Generation in one process: append `ids` to the text that `cache` holds, which starts as `[]`."""

@@ -83,7 +83,16 @@ class DecoderProvider(LanguageModelProvider):
         module.split()
 
     def pretrained_tensors(self) -> dict[str, LazyTensor]:
-        return pretrained_tensors(self.source, self.arch, self.options.scores) if self.source else {}
+        return (
+            pretrained_tensors(self.source, self.arch, self.options.scores, self.grow) if self.source else {}
+        )
+
+    @property
+    def vocabulary_weights(self) -> list[str]:
+        return [EMBEDDING] if self.arch.tied else [EMBEDDING, HEAD]
+
+    def projections(self, module: Any) -> list[str]:
+        return [name for name, _ in module.named_parameters() if name.endswith(("_proj.weight", "_proj"))]
 
     def initialize(self, shard: Shard, seed: int) -> None:
         if shard.name.endswith("norm.weight"):

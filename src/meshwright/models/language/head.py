@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from meshwright.config.batches import share
@@ -62,6 +63,9 @@ class Head:
         if axis.size < mesh.tp.size:
             weight = gather_rows(weight, self.vocab_size, mesh.tp)
         layer = OutputLayer(weight, None if bias is None else bias[rows.start : rows.stop], self.cap)
+        if name == "last_logits":
+            logits = layer.logits(stream.last_of_rows(gather_over(hidden, mesh.cp)))
+            return gather_rows(logits.T, self.vocab_size, axis).T.clone(memory_format=torch.contiguous_format)
         if name == "logits":
             logits = layer.logits(stream.to_rows(gather_over(hidden, mesh.cp)))
             if bias is None:
@@ -86,6 +90,8 @@ class Head:
     def _output_of_logits(self, name: str, logits: Tensor, stream: Stream, request: Request) -> Any:
         if name == "logits":
             return stream.to_rows(gather_over(logits, self.mesh.cp))
+        if name == "last_logits":
+            return stream.last_of_rows(gather_over(logits, self.mesh.cp))
         picked = logits.index_select(0, stream.indices.supervised)
         if name == "distribution":
             return Distribution(picked, picked.shape[1])

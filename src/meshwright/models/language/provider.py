@@ -25,6 +25,7 @@ from meshwright.models.language.stream import Stream, as_rows, on_host
 from meshwright.models.provider import ModelProvider
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
+from meshwright.weights.grow import grown
 from meshwright.weights.lazy import LazyTensor
 from meshwright.weights.load import fill
 from meshwright.weights.mappers import Tensors
@@ -48,6 +49,8 @@ class ModelOptions:
     kernels: Kernels | None = None
     """In place of those that the device would get."""
     check: bool = True
+    new_tokens: range | None = None
+    """The ids that the source does not know."""
     scores: bool = False
     """Whether one score for each token replaces the logits."""
 
@@ -103,6 +106,24 @@ class LanguageModelProvider(ModelProvider):
     def output_layer(self) -> str:
         """The name of the module that scores replace."""
         return "lm_head"
+
+    @property
+    def vocabulary_weights(self) -> list[str]:
+        """The tensors with a row for each token. The output layer's weight is the last, or else its tie."""
+        raise NotImplementedError
+
+    def grow(self, tensors: Tensors) -> Tensors:
+        """A source's tensors with rows for the new tokens."""
+        if (new := self.options.new_tokens) is None:
+            return tensors
+        names = [
+            name for name in (*self.vocabulary_weights, f"{self.output_layer}.weight") if name in tensors
+        ]
+        return {**tensors, **{name: grown(tensors[name], self.vocab_size, new) for name in names}}
+
+    def projections(self, module: Any) -> list[str]:
+        """The names of a stage's weights that `model.quantize` can keep in four bits."""
+        raise NotImplementedError
 
     @property
     def replaced(self) -> tuple[list[str], list[str]]:

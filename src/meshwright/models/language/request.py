@@ -37,14 +37,17 @@ def read_request(inputs: Mapping[str, Any], gives_scores: bool) -> Request:
     asked = inputs.get("output") or ("scores" if gives_scores else "loss_sum" if has_targets else "logits")
     outputs = tuple(asked) if isinstance(asked, list | tuple) else (asked,)
     usable = (
-        ("scores", "hidden") if gives_scores else ("logits", "hidden", *(BY_TARGET if has_targets else ()))
+        ("scores", "hidden")
+        if gives_scores
+        else ("logits", "last_logits", "hidden", *(BY_TARGET if has_targets else ()))
     )
     for name in outputs:
         if name not in usable and gives_scores:
             raise InputError(f"output={name!r} must be scores or hidden, since the task sets `scores`.")
         if name not in usable:
             raise InputError(
-                f"output={name!r} must be logits or hidden, or with targets one of {', '.join(BY_TARGET)}."
+                f"output={name!r} must be logits, last_logits or hidden, or with targets one of "
+                f"{', '.join(BY_TARGET)}."
             )
     options = {key: inputs[key] for key in KEYS[1:] if key in inputs}
     if options and "divergence_sum" not in outputs:

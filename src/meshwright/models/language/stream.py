@@ -157,6 +157,11 @@ class Stream:
         """Values [rows, seq_len, ...] as those of the real tokens, in the order of a stream without cp."""
         return values.flatten(0, 1).index_select(0, self.indices.real)
 
+    def last_of_rows(self, all_places: Tensor) -> Tensor:
+        """Of values for all cp ranks' places, that of each row's last token. An empty row gets any."""
+        ends = self.real.searchsorted(np.arange(1, self.shape[0] + 1) * self.shape[1])
+        return all_places.index_select(0, self.upload(np.append(0, self.share.places)[ends]))
+
     def to_rows(self, all_places: Tensor) -> Tensor:
         """Values for all cp ranks' places, back as [rows, seq_len, ...] with zeros at the padding."""
         rows = all_places.new_zeros(*self.given_shape, *all_places.shape[1:])

@@ -158,9 +158,12 @@ def check_keys(given: dict[str, Any], known: set[str], model_type: str) -> None:
 
 
 def refuse_quantized(config: dict[str, Any]) -> None:
-    if config.get("quantization_config"):
+    """`merge_config` has removed the schemes that are dequantised as they load."""
+    if settings := config.get("quantization_config"):
+        scheme = settings.get("quant_method", "bitsandbytes") if isinstance(settings, dict) else settings
         raise InputError(
-            "The model is quantized, and meshwright trains unquantized weights; use the original."
+            f"The model is quantized with {scheme}, which meshwright cannot read; use the original. It reads "
+            'fp8 and mxfp4, and model.quantize = "nf4" keeps any model\'s frozen weights in four bits.'
         )
 
 

@@ -4,7 +4,6 @@ import math
 from typing import Literal, NamedTuple
 
 from meshwright.config.lora import LoraConfig
-from meshwright.config.patterns import matches
 from meshwright.models.spec.architecture import Architecture, Sizes
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -43,7 +42,7 @@ def layer_parameters(arch: Architecture, layer: int, lora: LoraConfig | None = N
         found.append(Parameter(f"{name}.weight", (rows, columns), cut))
         if bias:
             found.append(Parameter(f"{name}.bias", (rows,), row_cut))
-        if lora and (lora.targets == "all-linear" or any(matches(prefix + name, p) for p in lora.targets)):
+        if lora and lora.adapts_layer(prefix + name):
             found.append(Parameter(f"{name}.lora_A.weight", (lora.rank, columns), column_cut))
             found.append(Parameter(f"{name}.lora_B.weight", (rows, lora.rank), row_cut))
 
@@ -56,6 +55,12 @@ def layer_parameters(arch: Architecture, layer: int, lora: LoraConfig | None = N
         found.append(Parameter("mlp.experts.gate_proj", (arch.experts, arch.expert_size, hidden), "ep"))
         found.append(Parameter("mlp.experts.up_proj", (arch.experts, arch.expert_size, hidden), "ep"))
         found.append(Parameter("mlp.experts.down_proj", (arch.experts, hidden, arch.expert_size), "ep"))
+        stacks = {"gate_up_proj": (2 * arch.expert_size, hidden), "down_proj": (hidden, arch.expert_size)}
+        for stack, (rows, columns) in stacks.items():
+            if lora and lora.adapts_stack(f"{prefix}mlp.experts.{stack}"):
+                path = f"mlp.experts.adapters.{stack}"
+                found.append(Parameter(f"{path}.lora_A.weight", (arch.experts, lora.rank, columns), "ep"))
+                found.append(Parameter(f"{path}.lora_B.weight", (arch.experts, rows, lora.rank), "ep"))
     else:
         linear("mlp.gate_proj", arch.intermediate_size, hidden, "rows", arch.mlp_bias)
         linear("mlp.up_proj", arch.intermediate_size, hidden, "rows", arch.mlp_bias)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from meshwright.errors import InputError
+from meshwright.weights.index import dequantized_scheme
 
 _ROPE = ("rope_scaling", "rope_parameters")  # The old spelling, which wins, and the new.
 _LENGTH, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
@@ -13,6 +14,8 @@ _EXPERTS = ("num_experts", "num_local_experts")
 def merge_config(source: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """A source's config with `[model.config]` applied, so that no key of the source hides a change."""
     merged = dict(source)
+    if dequantized_scheme(source):
+        del merged["quantization_config"]
     if changes.keys() & {"rope_theta", *_ROPE}:
         old, new = _rope(source), _rope(changes)
         merged = {key: value for key, value in merged.items() if key not in _ROPE}

@@ -64,10 +64,16 @@ def assemble(
 
 
 def use_products(model: Any, plain: tensor.Linear, float8: tensor.Linear | None = None) -> None:
-    """Give the blocks' linear layers their kernel. Routers and recurrent layers never take float8."""
-    exact = tuple(f"{name}." for name in (*model.recipe.mixers, *(r.module for r in model.recipe.routers)))
+    """Give the blocks' linear layers their kernel."""
+    inexact = roundable_layers(model)
     for name, layer in tensor.projections(model).items():
-        tensor.make_projection(layer, plain if f"{name}.".startswith(exact) else float8 or plain)
+        tensor.make_projection(layer, float8 or plain if name in inexact else plain)
+
+
+def roundable_layers(model: Any) -> list[str]:
+    """The blocks' linear layers, without those of routers and recurrent layers, which must stay exact."""
+    exact = tuple(f"{name}." for name in (*model.recipe.mixers, *(r.module for r in model.recipe.routers)))
+    return [name for name in tensor.projections(model) if not f"{name}.".startswith(exact)]
 
 
 def split(model: Any, styles: Mapping[str, tensor.Style]) -> None:

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.kernels.choose import Kernels
+from meshwright.kernels.nf4 import quantized_product
+from meshwright.models.lora.stacks import stack_term
 from meshwright.models.transformers import private
 from meshwright.parallel.blocks import Part
 from meshwright.parallel.collectives import gather_over
@@ -32,7 +34,7 @@ class ExpertRunner:
             kernels.grouped,
             mesh,
         )
-        experts.runner = self
+        experts.runner, experts.runs_adapters = self, True
         ExpertsInterface.register(NAME, _run)
         private.choose_experts_function(experts, NAME)
 
@@ -80,7 +82,10 @@ class ExpertRunner:
 
         def product(x: Tensor, name: str) -> Tensor:
             weight = getattr(experts, name)
-            out = self.grouped(x, weight.mT if experts.is_transposed else weight, ends)
+            if (out := quantized_product(experts, name, x, experts.is_transposed, ends=ends)) is None:
+                out = self.grouped(x, weight.mT if experts.is_transposed else weight, ends)
+            if (term := stack_term(experts, name, x, ends, self.grouped)) is not None:
+                out = out + term
             return (
                 out + _rows_of(getattr(experts, f"{name}_bias"), expert_of_row) if experts.has_bias else out
             )

@@ -15,6 +15,7 @@ from meshwright.models.language.head import Head
 from meshwright.models.language.padding import require_padding_last
 from meshwright.models.language.request import Request
 from meshwright.models.language.stream import IdArray, Stream
+from meshwright.models.lora.tokens import output_weight
 from meshwright.models.provider import Stage
 from meshwright.models.transformers import private, stages
 from meshwright.models.transformers.call import Call, Calls, Reached
@@ -82,7 +83,13 @@ class CausalModel(nn.Module):
         x, head = x.squeeze(0) if call.is_flat else stream.from_rows(x), self.language_head
         layer = self.score if self.gives_scores else layer
         if stopped:
-            outputs = head(x, layer.weight, stream, request, layer.bias)
+            outputs = head(
+                x,
+                output_weight(getattr(layer, "token_table", layer), head.vocabulary.start),
+                stream,
+                request,
+                layer.bias,
+            )
         else:
             outputs = head.of_logits(x, stream, request)
         if aux is not None:

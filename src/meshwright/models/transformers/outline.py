@@ -6,7 +6,7 @@ from typing import Any
 
 from meshwright.config import DistributedConfig
 from meshwright.config.lora import LoraConfig
-from meshwright.models.lora import add_adapters
+from meshwright.models.lora.layers import add_adapters
 from meshwright.models.spec.architecture import Sizes
 from meshwright.models.spec.outline import Outline
 from meshwright.models.spec.parameters import Cut, Parameter
@@ -24,6 +24,8 @@ def outline_of(
 ) -> Outline:
     model, recipe = construct(study.settings, study.text_only), study.recipe
     if lora is not None:
+        for module in filter(private.is_experts, model.modules()):
+            module.runs_adapters = recipe.runs_experts
         add_adapters(model, lora)
     styles = {} if study.why_not("tp", DistributedConfig(tp=2)) else study.styles(2)
     cuts, shapes = _cuts(model, styles, recipe.runs_experts), {}

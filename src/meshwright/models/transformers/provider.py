@@ -15,12 +15,13 @@ from meshwright.kernels.flash_versions import activate_newest_flash
 from meshwright.kernels.float8 import float8_linear, require_torchao
 from meshwright.models.language.balancing import Balancing
 from meshwright.models.language.provider import LanguageModelProvider, ModelOptions, StandIn
+from meshwright.models.lora.stacks import stacks_of
 from meshwright.models.provider import Stage
 from meshwright.models.spec.architecture import check_keys, refuse_quantized
 from meshwright.models.spec.layout import Unfit
 from meshwright.models.spec.outline import Outline
 from meshwright.models.transformers import weights
-from meshwright.models.transformers.assemble import assemble, split, use_products
+from meshwright.models.transformers.assemble import assemble, roundable_layers, split, use_products
 from meshwright.models.transformers.config import UNTRUSTED, known_keys, transformers_config, trusted
 from meshwright.models.transformers.construct import construct
 from meshwright.models.transformers.miniature import Miniature
@@ -88,6 +89,24 @@ class TransformersProvider(LanguageModelProvider):
     @property
     def output_layer(self) -> str:
         return text_parts(self.skeleton)[1]
+
+    @property
+    def vocabulary_weights(self) -> list[str]:
+        table, layer = self.skeleton.get_input_embeddings(), self.skeleton.get_output_embeddings()
+        wanted = [table.weight, *(getattr(layer, name, None) for name in ("bias", "weight"))]
+        named = list(self.skeleton.named_parameters())
+        return [name for tensor in wanted for name, weight in named if weight is tensor]
+
+    def projections(self, module: Any) -> list[str]:
+        if why := self._recipe.why_unknown:
+            raise InputError(f"model.quantize cannot be used with {self.describe()}: {why}.")
+        stacks = [
+            f"{name}.{stack}"
+            for name, owner in module.named_modules()
+            if getattr(owner, "runs_adapters", False)
+            for stack in stacks_of(owner)
+        ]
+        return [f"{name}.weight" for name in roundable_layers(module)] + stacks
 
     @property
     def _recipe(self) -> Recipe:
@@ -205,8 +224,8 @@ class TransformersProvider(LanguageModelProvider):
         if self.source is None:
             return {}
         if self._towers is None:
-            return weights.pretrained_tensors(self.source, self._stored, *self.replaced)
-        return self._towers.text_tensors(self.source)
+            return weights.pretrained_tensors(self.source, self._stored, self.grow, *self.replaced)
+        return self._towers.text_tensors(self.source, self.grow)
 
     def load(self, shards: Sequence[Shard], runtime: Runtime) -> Collection[str]:
         """Buffers that no file holds do not need the source, which may be gone."""
@@ -247,6 +266,7 @@ class _MiniatureProvider(TransformersProvider):
             balancing="none",
             dropout=miniature.trains,
             scores=False,
+            new_tokens=None,
         )
         vars(self).update(vars(whole))  # It shares the whole model's study.
         self.options, self.source, self._towers, self._miniature = options, None, None, miniature

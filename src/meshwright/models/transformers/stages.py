@@ -56,7 +56,7 @@ def cut_stage(model: Any, needs_embedding: bool, device: torch.device, dtype: to
     holders, is_tied = sum(weight is table.weight for weight in weights), table.weight is layer.weight
     keeps_table = stage.is_first or needs_embedding or (is_tied and stage.is_last) or holders > 1 + is_tied
     if not (stage.is_last or (is_tied and keeps_table)):  # A tie stays, since either name may come first.
-        layer.weight = None
+        layer.weight = layer.lora_tokens = None
     if not keeps_table:
         remove_embedding(table, device, dtype)
 

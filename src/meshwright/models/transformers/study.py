@@ -11,7 +11,7 @@ from torch import nn
 from meshwright.config import DistributedConfig
 from meshwright.config.distributed import divisors, either
 from meshwright.errors import list_names
-from meshwright.models.lora import is_transposed
+from meshwright.models.lora.layers import is_transposed
 from meshwright.models.spec.layout import split_layers
 from meshwright.models.spec.parameters import mean_keys
 from meshwright.models.transformers import private, trials

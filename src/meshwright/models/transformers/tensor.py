@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from meshwright.config.batches import share
-from meshwright.models.lora import is_adapter, is_transposed, never_called
+from meshwright.models.lora.layers import is_transposed, never_called
+from meshwright.models.lora.names import is_adapter
 from meshwright.parallel.blocks import repeated_blocks
 from meshwright.parallel.collectives import sum_over
 from meshwright.parallel.splits import split_parameter, splits_of
@@ -133,6 +134,7 @@ class AbsentEmbedding(nn.Module):
 def remove_embedding(table: Any, device: torch.device, dtype: torch.dtype) -> None:
     shape = table.num_embeddings, table.embedding_dim
     del table.weight
+    table.lora_tokens = None
     table.__class__ = mixed(AbsentEmbedding, table.__class__)
     table.zeros = lambda: torch.zeros((), device=device, dtype=dtype).expand(shape)
 

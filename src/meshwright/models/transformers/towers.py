@@ -3,6 +3,7 @@
 The towers stay off the devices and out of checkpoints. An export takes them from the source, unchanged.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -69,9 +70,18 @@ class Towers:
         names = (name for name in self.whole.state_dict() if name not in built)
         return sorted({name.rpartition(".")[0] for name in names})
 
-    def text_tensors(self, source: Source) -> dict[str, LazyTensor]:
+    def text_tensors(self, source: Source, grow: Callable[[Tensors], Tensors]) -> dict[str, LazyTensor]:
         """The source's tensors that lie in the text model, under that model's names."""
-        found = pretrained_tensors(source, self.whole)
+
+        def grow_text(tensors: Tensors) -> Tensors:
+            ours = {
+                name: tensors[theirs]
+                for name in self._text.state_dict()
+                if (theirs := self.whole_name(name)) in tensors
+            }
+            return {**tensors, **{self.whole_name(name): tensor for name, tensor in grow(ours).items()}}
+
+        found = pretrained_tensors(source, self.whole, grow_text)
         names = {name: self.whole_name(name) for name in saved_shapes(self._text)}
         return {name: found[theirs] for name, theirs in names.items() if theirs in found}
 

@@ -70,10 +70,14 @@ class TransformersMapper(Mapper):
 
 
 def pretrained_tensors(
-    source: Source, model: Any, added: Collection[str] = (), dropped: Collection[str] = ()
+    source: Source,
+    model: Any,
+    grow: Callable[[Tensors], Tensors],
+    added: Collection[str] = (),
+    dropped: Collection[str] = (),
 ) -> dict[str, LazyTensor]:
     """The source may lack what was `added` to a causal model, and hold what was `dropped` from it."""
-    tensors = tie(source.name, TransformersMapper(model)(source.tensors()), tied_names(model))
+    tensors = tie(source.name, grow(TransformersMapper(model)(source.tensors())), tied_names(model))
     shapes = saved_shapes(model)
     may_lack, may_add = private.ignored_on_load(model)
     optional = _matching(shapes.keys() - tensors.keys(), may_lack)

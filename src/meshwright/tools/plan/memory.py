@@ -1,9 +1,11 @@
 """A rank's peak of tensor memory, as the largest of the few moments of a step at which it can occur."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from meshwright.config import DistributedConfig
+from meshwright.models.spec.parameters import local_shape
 from meshwright.tools.plan.workload import (
     Choice,
     Layer,
@@ -143,10 +145,12 @@ def _resident(
             shards, wrapped = spread(layout, unit)[0], _is_wrapped(layout, unit)
             # Without FSDP, forward reads a rounded copy of the main weights that is always there.
             stored = unit.trained * (main - size if wrapped or main == size else main) + unit.size * size
+            offload = work.config.optimizer.offload
+            stored = unit.size * size if offload else stored
             weights += n * (stored / shards + (unit.size * size if wrapped and stays_gathered else 0))
             whole = wrapped and choice.reduces_once and choice.batches.count > 1
             gradients += n * unit.trained * (work.reduce_itemsize if whole else main / shards)
-            state += n * (2 * unit.trained - unit.for_muon) * main / shards
+            state += 0 if offload else n * (2 * unit.trained - unit.for_muon) * main / shards
     return weights, gradients, state
 
 
@@ -194,7 +198,9 @@ def _activations(work: Workload, layer: Layer, part: LayerSettings) -> tuple[flo
         products += size * (gathered + s.stream) * (1 if layer.sparse else 2)
     if part.cp > 1:
         products += size * (2 * s.kv * part.cp + s.stream)
-    backward = size * (2 * s.stream + max(2 * s.inner, 2 * s.routed, 2 * s.whole))
+    backward: float = size * (2 * s.stream + max(2 * s.inner, 2 * s.routed, 2 * s.whole))
+    shapes = [local_shape(work.arch, w.shape, w.cut, part.tp, part.ep) for w in layer.weights if w.quantized]
+    backward += (size + 0.5625) * max(map(math.prod, shapes), default=0)  # One weight is unpacked at a time.
     if part.recompute == "none":
         return everything, backward
     if part.recompute == "full":
@@ -207,6 +213,9 @@ def _loss(work: Workload, part: LayerSettings, table: Unit) -> tuple[float, floa
     s, size = sizes_of(work, False, part), work.itemsize
     ways = 1 if work.config.distributed.loss_parallel else part.tp
     weight, trained = table.size * ways, table.trained * ways
+    has_new_rows = bool(work.config.trained_tokens or (work.config.lora and work.config.data.add_tokens))
+    copy = weight if has_new_rows and not trained else 0  # Training some rows takes the gradient of them all.
+    trained = trained or copy
     norm = s.stream * (size if work.fused_norms or size == 4 else 8)
     chunk = min(s.tokens, work.loss_chunk) * weight // work.arch.hidden_size
     logits = chunk * (size if size == 4 or work.compiled else 6)  # Uncompiled, they are in float32 too.
@@ -214,4 +223,4 @@ def _loss(work: Workload, part: LayerSettings, table: Unit) -> tuple[float, floa
     summing = trained * (4 if size == 4 or work.fused_norms else 6)
     fullest = max(logits + summing, trained * (4 + size))
     kept = norm + (s.whole + trained) * size
-    return kept, norm + (3 * s.whole + (weight if ways > 1 else 0)) * size + fullest
+    return kept, norm + (3 * s.whole + (weight if ways > 1 else 0) + copy) * size + fullest

@@ -30,6 +30,7 @@ NETWORK_EFFICIENCY = 0.8  # The same for the network, where the wire is the limi
 LINK_DELAY, NETWORK_DELAY = 2e-6, 6e-6  # Seconds for each hop of a ring.
 INTERFERENCE = 0.2  # The share of a hidden collective's time that it still takes from the kernels beside it.
 UNFUSED_TRAFFIC = 2.5  # How much more memory element-wise work moves when it is not compiled.
+HOST_LINK, HOST_MEMORY = 25e9, 40e9  # A rank's bytes a second over PCIe, and in the host's memory.
 LAUNCH_SECONDS = {True: 0.4e-3, False: 0.8e-3}  # The host's time for one pass of a layer, compiled or not.
 
 
@@ -83,7 +84,10 @@ def _rank_time(work: Workload, choice: Choice, stages: tuple[StageContents, ...]
                 ends += 0 if isinstance(owner, Layer) else into + out
                 # AdamW reads four numbers and writes three, after one read for the norm.
                 traffic = unit.trained / shards * (8 * 4 if work.main_itemsize == 4 else 160)
-                update += n * _streaming(hardware, traffic)
+                if work.config.optimizer.offload:  # Gradients go down and weights up, in float32.
+                    update += n * (8 * unit.trained / shards / HOST_LINK + traffic / HOST_MEMORY)
+                else:
+                    update += n * _streaming(hardware, traffic)
                 # Five Newton-Schulz steps of three products each, shared among the ranks that hold a matrix.
                 side = min(arch.hidden_size, arch.expert_size) if unit.experts else arch.hidden_size
                 update += n * 25 * side * unit.for_muon / (shards * copies) / _rate(hardware)
@@ -129,6 +133,7 @@ def _layer_time(work: Workload, layer: Layer, part: LayerSettings) -> tuple[floa
             count = math.prod(stack)
             tokens = s.routed // arch.hidden_size if weight.cut == "ep" else s.tokens
             passes = 1 + back + weight.trained + again
+            seconds += passes * weight.quantized * _streaming(hardware, count * rows * columns * (size + 2))
             in_float8 = bool(work.config.train.float8) and weight.cut not in ("ep", None)
             seconds += passes * _product(work, tokens, count, rows, columns, in_float8)
     attention = 4 * s.q * mean_keys(layer.window, work.config.data.seq_len)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshwright.data.batches.loader import Batch
+from meshwright.parallel.parameters import gradient_of
 from meshwright.runtime import private
 from meshwright.step.engine import Engine
 from meshwright.tools.plan.memory import Memory
@@ -76,17 +77,23 @@ def track_step(engine: Engine, batch: Batch, counter: MemoryCounter) -> Memory:
     weights = engine.model.weights
     weights.collect_gradients()  # Zeros: an update with them makes the state that every later step has.
     one = torch.ones((), device=engine.runtime.device)
+    weights.download_gradients()
+    on_host = bytes_of(
+        s.local.grad for s in weights.trainable if s.on_device is not None and s.local.grad is not None
+    )
     engine.optimizers.step(one, one.bool())
     weights.clear_gradients()
     counter.peak = counter.live
     totals = engine.compute_gradients(batch)
-    gradients = bytes_of(shard.local.grad for shard in weights.trainable if shard.local.grad is not None)
+    gradients = bytes_of(map(gradient_of, weights.trainable))
     engine.update(totals)
     models = [engine.model, *(frozen.held for frozen in engine.passes.frozen.values())]
     parameters = [private.local_tensor(p) for m in models for s in m.stages.values() for p in s.parameters()]
     held = bytes_of([*parameters, *(shard.local for model in models for shard in model.shards)])
     state = bytes_of(value for _, _, value in engine.optimizers.state() if isinstance(value, torch.Tensor))
-    return Memory(held, gradients, state, counter.peak - held - gradients - state)
+    rest = counter.peak - held - gradients - state - on_host
+    # Under offload the host has the optimizer's state, and as many bytes of weights as of gradients.
+    return Memory(held - on_host, gradients, 0 if on_host else state, rest)
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from meshwright.config import Config, DistributedConfig
 from meshwright.config.batches import BatchPlan
 from meshwright.config.hardware import Hardware
+from meshwright.config.lora import ALL_LINEAR
 from meshwright.config.patterns import check_matched, matches
 from meshwright.models.spec.architecture import Sizes, Unsupported
 from meshwright.models.spec.layout import split_layers
@@ -24,6 +25,7 @@ class Weight(NamedTuple):
     cut: Cut
     trained: bool
     for_muon: bool
+    quantized: bool = False
 
     @property
     def is_matrix(self) -> bool:
@@ -208,7 +210,12 @@ def units_of(work: Workload, owner: Layer | tuple[Weight, ...], tp: int, ep: int
         trained = [size if weight.trained else 0 for size, weight in zip(sizes, weights, strict=True)]
         for_muon = sum(size for size, weight in zip(trained, weights, strict=True) if weight.for_muon)
         if weights or not experts:
-            units.append(Unit(sum(sizes), sum(trained), for_muon, max(trained, default=0), experts))
+            # A quantised weight counts as the elements that would take as many bytes.
+            held = [
+                s * 9 // (16 * work.itemsize) if w.quantized else s
+                for s, w in zip(sizes, weights, strict=True)
+            ]
+            units.append(Unit(sum(held), sum(trained), for_muon, max(trained, default=0), experts))
     return tuple(units)
 
 
@@ -279,7 +286,8 @@ def _model_workload(config: Config, hardware: Hardware) -> Workload:
     check_matched("model.freeze", config.model.freeze, names)
     if lora is not None:
         check_matched("lora.also_train", lora.also_train, names)
-        check_matched("lora.targets", () if lora.targets == "all-linear" else lora.targets, names)
+        stacks = [name.replace(".adapters.", ".") for name in names]
+        check_matched("lora.targets", set(lora.patterns) - {ALL_LINEAR}, [*names, *stacks])
 
     def weight(found: Parameter) -> Weight:
         def among(patterns: list[str]) -> bool:
@@ -287,7 +295,11 @@ def _model_workload(config: Config, hardware: Hardware) -> Workload:
 
         is_chosen = lora is None or ".lora_" in found.name or among(lora.also_train)
         for_muon = optimizer.name == "muon" and len(found.shape) > 1 and not among(optimizer.muon_except)
-        return Weight(found.shape, found.cut, is_chosen and not among(config.model.freeze), for_muon)
+        is_projection = len(found.shape) > 1 and found.cut is not None and found not in model.tables
+        quantized = bool(config.model.quantize) and is_projection and not is_chosen
+        return Weight(
+            found.shape, found.cut, is_chosen and not among(config.model.freeze), for_muon, quantized
+        )
 
     kinds = functools.cache(Layer)
     layers = tuple(

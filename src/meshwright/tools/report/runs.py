@@ -7,7 +7,7 @@ import tomllib
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +16,12 @@ import numpy as np
 from meshwright.errors import InputError
 from meshwright.observe import history
 from meshwright.observe.events import read_events
+from meshwright.observe.samples import Sample, read_samples
 
 MAX_RUNS = 10
 MAX_METRICS = 200
 BUCKETS = 1000
+SAMPLED_STEPS = 10
 
 
 class Series(NamedTuple):
@@ -43,6 +45,8 @@ class ReportedRun:
     marks: list[Mark]
     layout: str
     settings: dict[str, str]
+    samples: dict[int, list[Sample]] = field(default_factory=dict)
+    """Those of the first and the last steps that have any."""
 
 
 def read_runs(folders: Sequence[Path]) -> list[ReportedRun]:
@@ -86,7 +90,9 @@ def _read_run(folder: Path, name: str) -> ReportedRun:
                 marks.append(Mark("resume", event.step, "resumed"))
             layout = event.layout
     series = {key: Series(*np.frombuffer(pairs).reshape(-1, 2).T) for key, pairs in points.items()}
-    return ReportedRun(name, series, len(left_out), marks, layout, _settings(folder / "config.toml"))
+    sampled = list(read_samples(folder).items())
+    samples = dict(sampled[:1] + sampled[1 - SAMPLED_STEPS :])
+    return ReportedRun(name, series, len(left_out), marks, layout, _settings(folder / "config.toml"), samples)
 
 
 def _settings(path: Path) -> dict[str, str]:

@@ -154,7 +154,7 @@ def trace_job(config: Config, folder: Path, steps: int, is_reference: bool) -> T
 
         trace.has_experts = any("expert" in name for name in model.shapes)
         trace.vectors = {name for name, shape in model.shapes.items() if len(shape) < 2}
-        trace.weights = check("weights", model.shards)
+        trace.weights = check("weights", model.all_shards())
         for batch in engine.batches(min(steps, resolved.total_steps)):
             queued = engine.compute_gradients(batch)
             if not trace.losses:

@@ -17,7 +17,14 @@ from meshwright.errors import InputError
 from meshwright.models.spec.architecture import Architecture, Unsupported
 from meshwright.models.spec.layout import check_layout
 from meshwright.models.spec.parameters import Parameter, decoder_parameters
-from meshwright.tools.outline import builtin_architecture, job_outline, model_keys, without_source
+from meshwright.tools.outline import (
+    NO_SOURCE,
+    builtin_architecture,
+    job_outline,
+    model_keys,
+    without_adapter,
+    without_source,
+)
 
 MAX_LENGTH = 64
 MAX_VOCABULARY = 512
@@ -31,9 +38,12 @@ def shrink(config: Config, nproc: int, steps: int, folder: Path, held: Collectio
     """
     if config.code.model is not None:
         raise InputError("--shrink cannot narrow a model of your own; the job names code.model.")
+    config = without_adapter(config)
     given = _fitted(config.distributed, nproc, held)
     layout = given.resolve(nproc)
-    small = _small_model(config, layout, folder)
+    small = _small_model(config, layout, folder).model_copy(update={"samples": None})
+    if config.lora and (config.trained_tokens or config.data.add_tokens or config.data.eos_token):
+        small = small.replace(lora={"train_tokens": [7, job_outline(small).sizes.vocab_size - 1]})
     if config.task.frozen_source is not None:
         small = _with_small_companion(small, config, layout, folder)
 
@@ -84,7 +94,8 @@ def _small_decoder(config: Config, arch: Architecture, layout: DistributedConfig
     check_layout(arch, layout)
     split = [min(count, 2) for count in layout.pp_split] if layout.pp > 1 and layout.pp_split else None
     small = without_source(config)
-    keys = small.model.config | _smaller(arch, layout, sum(split or ()), small.model.config)
+    block = 64 if config.model.quantize else 32  # tp may not cut a block of quantised values.
+    keys = small.model.config | _smaller(arch, layout, sum(split or ()), small.model.config, block)
     if config.code.data is None:
         keys["vocab_size"] = size = min(
             arch.vocab_size, MAX_VOCABULARY // layout.tp * layout.tp + arch.vocab_size % layout.tp
@@ -111,9 +122,7 @@ def _small_transformers(config: Config, layout: DistributedConfig, folder: Path)
     keys = {key: keys[key] for key in keys if key in known_keys(settings) or key in config.model.config}
     ids = text_ids(keys.get("text_config", keys)["vocab_size"])
     model = {
-        "source": None,
-        "revision": None,
-        "files": None,
+        **NO_SOURCE,
         "config": keys,
         "implementation": "transformers",
     }
@@ -164,7 +173,7 @@ def _fitted(layout: DistributedConfig, nproc: int, held: Collection[str]) -> Dis
 
 
 def _smaller(
-    arch: Architecture, layout: DistributedConfig, layers: int, keys: dict[str, Any]
+    arch: Architecture, layout: DistributedConfig, layers: int, keys: dict[str, Any], block: int
 ) -> dict[str, Any]:
     """Smaller sizes with the same remainders. If `layers` is 0, there is one layer more than stages."""
     common = math.gcd(arch.heads // layout.tp, arch.kv_heads // math.gcd(arch.kv_heads, layout.tp))
@@ -173,10 +182,12 @@ def _smaller(
     changes: dict[str, Any] = {
         "num_hidden_layers": layers,
         "hidden_size": min(arch.hidden_size, 64),
-        "intermediate_size": min(arch.intermediate_size, 32 * layout.tp + arch.intermediate_size % layout.tp),
+        "intermediate_size": min(
+            arch.intermediate_size, block * layout.tp + arch.intermediate_size % layout.tp
+        ),
         "num_attention_heads": arch.heads // common,
         "num_key_value_heads": arch.kv_heads // common,
-        "head_dim": min(arch.head_dim, 16),
+        "head_dim": min(arch.head_dim, block if block > 32 else 16),
     }
     if keys.get("layer_types"):
         changes["layer_types"] = keys["layer_types"][:layers]

@@ -1,22 +1,19 @@
-"""Low-rank adapters (Hu et al., 2021), added in place so that every weight keeps its name."""
+"""Choosing the layers that get adapters, and adapting the linear ones."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
-from meshwright.config.lora import LoraConfig
+from meshwright.config.lora import ALL_LINEAR, LoraConfig
 from meshwright.config.patterns import check_matched, matches
 from meshwright.errors import InputError, list_names
-from meshwright.models.init import init_normal
+from meshwright.models.lora.names import is_adapter
+from meshwright.models.lora.stacks import adapt_stack, stacks_of
+from meshwright.models.lora.tokens import added_logits, has_trained_rows, train_rows
 from meshwright.parallel.tensor import add_bias, layer_product
-from meshwright.runtime.shards import Box, Shard
-from meshwright.weights.lazy import LazyTensor
-from meshwright.weights.load import tied_names
-from meshwright.weights.mappers import Tensors
-
-DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
 
 class Adapted(nn.Module):
@@ -24,6 +21,7 @@ class Adapted(nn.Module):
 
     lora_A: nn.Linear
     lora_B: nn.Linear
+    lora_dropout: nn.Module | None
     lora_scale: float
     weight: torch.Tensor
     lora_transposed: bool
@@ -38,10 +36,11 @@ class Adapted(nn.Module):
     input_side, output_side = ("lora_A.weight",), ("lora_B.weight",)
 
     def added_term(self, x: torch.Tensor) -> torch.Tensor:
+        x = x if self.lora_dropout is None else self.lora_dropout(x)
         return self.lora_B(self.lora_A(x) * self.lora_scale)
 
 
-def add_adapters(module: nn.Module, config: LoraConfig) -> list[str]:
+def add_adapters(module: nn.Module, config: LoraConfig, tokens: Sequence[int] = ()) -> list[str]:
     """Adapt the targeted layers of one stage and freeze all else but `also_train`. Return their names."""
     layers = targeted_layers(module, config)
     whole = trained_whole(module, config)
@@ -56,11 +55,36 @@ def add_adapters(module: nn.Module, config: LoraConfig) -> list[str]:
         layer.lora_A = nn.Linear(inputs, config.rank, bias=False, device=base.device, dtype=base.dtype)
         layer.lora_B = nn.Linear(config.rank, outputs, bias=False, device=base.device, dtype=base.dtype)
         layer.lora_scale = config.scale
+        layer.lora_dropout = nn.Dropout(config.dropout).train(layer.training) if config.dropout else None
+    for name in targeted_stacks(module, config):
+        path, _, stack = name.rpartition(".")
+        adapt_stack(module.get_submodule(path), stack, config.rank, config.scale)
+    if tokens:
+        _train_tokens(module, tokens)
     for block in module.modules():
         if isinstance(block, nn.TransformerEncoderLayer):
             # Without a hook, it evaluates on a fast path that reads the weights and skips the adapters.
             block.register_forward_pre_hook(lambda *_: None)
     return list(layers)
+
+
+def _train_tokens(module: Any, ids: Sequence[int]) -> None:
+    """An output layer that is tied to the embedding finds that in `token_table`."""
+    if not hasattr(module, "get_input_embeddings"):
+        raise InputError("lora.train_tokens needs a [model], and not a model of your own.")
+    table, layer = module.get_input_embeddings(), module.get_output_embeddings()
+    layer = None if layer is None or layer.weight is None else layer
+    is_tied = table is not None and layer is not None and layer.weight is table.weight
+    for holder in (table, None if is_tied else layer):
+        if holder is not None and not holder.weight.requires_grad:
+            if max(ids) >= len(holder.weight):
+                raise InputError(
+                    f"lora.train_tokens holds {max(ids)}, outside the model's {len(holder.weight)} ids."
+                )
+            train_rows(holder, ids)
+    if layer is not None and has_trained_rows(holder := table if is_tied else layer):
+        vars(layer)["token_table"] = holder  # Not as a child.
+        layer.register_forward_hook(lambda _, inputs, logits: added_logits(holder, inputs[0], logits))
 
 
 def trained_whole(module: nn.Module, config: LoraConfig) -> list[str]:
@@ -70,17 +94,21 @@ def trained_whole(module: nn.Module, config: LoraConfig) -> list[str]:
 
 def check_patterns(config: LoraConfig, whole_model: nn.Module) -> None:
     """Refuse a pattern that matches nothing, or that names a layer which cannot take an adapter."""
-    usable = _usable_layers(whole_model)
+    usable, stacks = _usable_layers(whole_model), targeted_stacks(whole_model, config)
     if not usable:
         raise InputError("lora.targets: the model has no linear layer that can take an adapter.")
     layers = {name.rpartition(".")[0] for name in _weights(whole_model) if not is_adapter(name)}
-    for pattern in [] if config.targets == "all-linear" else config.targets:
-        if not any(matches(name, pattern) for name in usable):
+    for pattern in config.patterns:
+        selected = [*usable, *(stacks if "experts" in pattern.split(".") else ())]
+        if pattern != ALL_LINEAR and not any(matches(name, pattern) for name in selected):
             found = [name for name in layers if matches(name, pattern)]
             cause = (
                 f"matches only {list_names(found, 3)}, which cannot take" if found else "matches nothing for"
             )
-            kinds = list_names({name.rpartition(".")[2] for name in usable})
+            kinds = list_names(
+                {name.rpartition(".")[2] for name in usable}
+                | {"experts" for _ in _usable_stacks(whole_model)}
+            )
             raise InputError(
                 f"lora.targets: {pattern!r} {cause} an adapter; the layers that can are {kinds}."
             )
@@ -88,48 +116,28 @@ def check_patterns(config: LoraConfig, whole_model: nn.Module) -> None:
 
 
 def targeted_layers(module: nn.Module, config: LoraConfig) -> dict[str, nn.Module]:
-    layers = _usable_layers(module)
-    if config.targets != "all-linear":
-        return {name: layer for name, layer in layers.items() if _any_match(name, config.targets)}
     head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
-    return {name: layer for name, layer in layers.items() if layer is not head and name != "lm_head"}
+    layers = _usable_layers(module).items()
+    return {
+        name: layer for name, layer in layers if config.adapts_layer(name, layer is head or name == "lm_head")
+    }
 
 
-def is_adapter(name: str) -> bool:
-    return name.endswith((DOWN, UP))
+def targeted_stacks(module: nn.Module, config: LoraConfig) -> list[str]:
+    return list(filter(config.adapts_stack, _usable_stacks(module)))
+
+
+def _usable_stacks(module: nn.Module) -> list[str]:
+    """Experts whose `forward` applies adapters say so in `runs_adapters`."""
+    owners = [
+        (name, owner) for name, owner in module.named_modules() if getattr(owner, "runs_adapters", False)
+    ]
+    return [f"{name}.{stack}" for name, owner in owners for stack in stacks_of(owner)]
 
 
 def is_transposed(layer: nn.Module) -> bool:
     """Transformers' Conv1D is a linear layer that keeps its weight as [inputs, outputs]."""
     return any(kind.__name__ == "Conv1D" for kind in type(layer).__mro__)
-
-
-def initialize_adapter(shard: Shard, seed: int, nonzero: bool = False) -> None:
-    """Draw an adapter. `lora_B` is zero, and so `lora_A` gets no first gradient, unless `nonzero`."""
-    if shard.name.endswith(UP) and not nonzero:
-        shard.local.zero_()
-    else:  # For `lora_A`, the variance that PEFT draws with.
-        init_normal(shard, seed, (3 * shard.shape[1]) ** -0.5 if shard.name.endswith(DOWN) else 0.02)
-
-
-def merge_adapters(tensors: Tensors, model: nn.Module) -> dict[str, LazyTensor]:
-    """The tensors of an adapted model as those of a plain one that computes the same, in float32."""
-    merged = {name: tensor for name, tensor in tensors.items() if not is_adapter(name)}
-    tied = {name for pair in tied_names(model).items() for name in pair}
-
-    def read(name: str, layer: Adapted, box: Box) -> torch.Tensor:
-        delta = tensors[name + UP].whole().float() @ tensors[name + DOWN].whole().float() * layer.lora_scale
-        return tensors[f"{name}.weight"].read(box) + (delta.T if is_transposed(layer) else delta)[box.slices]
-
-    for name, layer in model.named_modules():
-        if isinstance(layer, Adapted):
-            key = f"{name}.weight"
-            if key in tied:
-                raise InputError(
-                    f"{key} is tied to another weight, which merging its adapter would change too."
-                )
-            merged[key] = LazyTensor(merged[key].shape, torch.float32, functools.partial(read, name, layer))
-    return merged
 
 
 def _any_match(name: str, patterns: Iterable[str]) -> bool:
