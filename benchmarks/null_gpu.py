@@ -16,6 +16,7 @@ JOBS = [
     ("llama3-8b", 64, "distributed.cp=8 train.global_batch_size=64"),
     ("qwen3-30b-a3b", 64, ""),
     ("llama3-8b-lora", 1, ""),
+    ("llama3-8b-qlora", 1, ""),
     ("llama3-70b", 512, ""),
 ]
 

@@ -1,4 +1,4 @@
-"""What the post-training tasks learn from real weights and data. Nothing here is timed."""
+"""What the post-training tasks and QLoRA learn from real weights and data. Nothing here is timed."""
 
 import argparse
 import json
@@ -76,6 +76,22 @@ def reward(gsm8k, folder):
     return {"accuracy": line["eval/accuracy"], "largest": largest}
 
 
+def qlora(gsm8k, folder):
+    job = Config().replace(
+        model={"source": INSTRUCT},
+        data={"train": gsm8k, "eval_fraction": 0.01, "cache_dir": f"{folder}/cache"},
+        lora={},
+        train={"steps": 12, "global_batch_size": 2, "eval_every": 0, "eval_at_start": True},
+        optimizer={"lr": 1e-3},
+        checkpoint={"every": 0},
+    )
+    runs = {
+        name: fit(job.replace(run={"dir": f"{folder}/{name}"}, model={"quantize": name}))[0]
+        for name in (None, "nf4")
+    }
+    return {name or "plain": [line["eval/loss"] for line in lines] for name, lines in runs.items()}
+
+
 def distill(text, folder):
     tasks = {
         "alone": {"name": "language"},
@@ -103,7 +119,7 @@ def distill(text, folder):
 
 
 def main():
-    studies = {study.__name__: study for study in (dpo, reward, distill)}
+    studies = {study.__name__: study for study in (dpo, reward, qlora, distill)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("data", help="GSM8K's training rows as JSONL, or for distill a text file")

@@ -4,6 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from meshwright.config import load_config
+from meshwright.config.hardware import PRESETS
+from meshwright.tools.plan.memory import fullest_rank
+from meshwright.tools.plan.search import choice_of
+from meshwright.tools.plan.workload import read_workload
 from tests.null_gpu.full_size import measure
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -60,3 +65,12 @@ def test_the_stream_sanitizer_finds_a_planted_race():
 def test_the_whole_examples_keep_to_their_memory():
     assert measure(LLAMA, 64, "train.global_batch_size=192")["peak_gib"] < 54.9
     assert measure(QWEN, 64, "train.global_batch_size=384")["reserved_gib"] <= 70
+
+
+def test_qlora_on_llama_8b_stays_under_16_gib_and_near_its_plan():
+    job, changes = EXAMPLES / "llama3-8b-qlora.toml", ["train.global_batch_size=2"]
+    figures, config = measure(job, 1, *changes), load_config(job, changes)
+    planned = fullest_rank(read_workload(config, PRESETS["rtx4090"]), choice_of(config, 1))[1].total / 2**30
+    print(figures["peak_gib"], planned)
+    assert (figures["peak_gib"] < 16, figures["reads"], figures["graph_breaks"]) == (True, 1, [])
+    assert planned == pytest.approx(figures["peak_gib"], rel=0.1)

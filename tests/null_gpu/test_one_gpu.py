@@ -19,6 +19,7 @@ CASES = {
     "experts of odd sizes": (support.SPARSE | {"num_hidden_layers": 2}, {"train": {"recompute": "full"}}),
     "bias, Muon": (SPARSE, {"model": {"balancing": "bias"}, "optimizer": {"name": "muon"}}),
     "stochastic rounding": (DENSE, {"optimizer": {"fp32_main_params": False}}),
+    "offload": (DENSE, {"optimizer": {"offload": True}}),
     "float8": (DENSE, {"train": {"float8": "tensorwise", "recompute": "selective"}}),
     "float8 by rows": (DENSE, {"train": {"float8": "rowwise"}}),
     "Transformers' Llama": (DENSE, TRANSFORMERS),
@@ -94,6 +95,18 @@ def test_lora_on_a_source_exports_its_adapters_and_generates(tmp_path, family, k
     assert adapters and all(tensor.isfinite().all() and tensor.any() for tensor in adapters.values())
     status, output = run_command("generate", gpu.run.dir, "--prompt", "ab", "--max-tokens", 3)
     assert status == 0, output
+
+
+def test_qlora_with_experts_new_tokens_and_samples_runs_compiled(tmp_path):
+    config = cpu_job(
+        tmp_path / "cpu",
+        {},
+        model={"source": str(save_model(tmp_path / "source", "qwen3_moe")), "quantize": "nf4"},
+        lora={"targets": ["all-linear", "experts"], "train_tokens": [3, 200]},
+        samples={"prompts": ["ab"], "max_tokens": 2},
+    )
+    run_on_both(config.replace(data={"tokenizer": "bytes"}, train={"compile": "auto"}), tmp_path)
+    assert (tmp_path / "gpu/samples.jsonl").exists()
 
 
 def test_running_out_of_memory_is_explained(tmp_path, monkeypatch):
