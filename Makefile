@@ -5,6 +5,7 @@ CONSTRAINTS ?= constraints.txt
 FLOOR_VENV ?= .venv-floor
 NULL_VENV ?= .venv-null-gpu
 BIN = $(VENV)/bin
+WEED ?= $(VENV)/seaweedfs/bin/weed
 # Byte-compiling every module would triple the time that installing takes. So Python must be free to keep what
 # it compiles later, which many container images forbid. Otherwise each new rank compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +13,7 @@ INSTALL = $(BIN)/pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 PARALLEL = -q --numprocesses logical --maxprocesses 4
 
 .PHONY: demo test lint format docs matrix census templates chaos test-slurm test-floor wheels test-gpu bench bench-gpu \
-	test-null-gpu bench-null-gpu
+	test-null-gpu bench-null-gpu test-slow test-s3 test-hosts
 
 $(VENV)/.base: pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -30,11 +31,14 @@ demo: $(VENV)/.base
 	$(BIN)/meshwright generate runs/demo/run --prompt 'def ' --max-tokens 400
 
 test: lint
-	$(BIN)/pytest $(PARALLEL) --dist loadfile
+	$(BIN)/pytest $(PARALLEL) --dist loadfile -m 'not slow'
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest $(PARALLEL) --dist loadfile -m slow --ignore tests/chaos/test_nodes.py $(FLAGS)
 
 test-floor:
 	$(MAKE) VENV=$(FLOOR_VENV) CONSTRAINTS=constraints-floor.txt $(FLOOR_VENV)/.test
-	$(FLOOR_VENV)/bin/pytest $(PARALLEL) --dist loadfile $(FLAGS)
+	$(FLOOR_VENV)/bin/pytest $(PARALLEL) --dist loadfile -m 'not slow' $(FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -61,6 +65,16 @@ templates: $(VENV)/.dev
 
 chaos: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos
+	$(BIN)/pytest $(PARALLEL) tests/chaos/test_nodes.py
+
+$(WEED):
+	micromamba create --quiet --yes --prefix $(VENV)/seaweedfs --override-channels --channel conda-forge seaweedfs
+
+test-s3: $(VENV)/.dev $(WEED)
+	MESHWRIGHT_TEST_WEED=$(abspath $(WEED)) $(BIN)/pytest -q tests/stores $(FLAGS)
+
+test-hosts: $(VENV)/.dev $(WEED)
+	$(BIN)/python -m tests.stores.hosts $(abspath $(WEED))
 
 test-slurm: $(VENV)/.dev
 	$(BIN)/python -m tests.chaos.slurm

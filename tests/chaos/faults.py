@@ -21,10 +21,10 @@ SIGNALS = {
 SAVE_PHASES = {
     "SIGKILL in the snapshot": (snapshot.Snapshot, "take", lambda *_: True),
     "SIGKILL before writing": (writing, "save_file", lambda *_: True),
-    "SIGKILL before the flush": (writing, "flush", lambda path: path.suffix == ".safetensors"),
+    "SIGKILL before the flush": (folders, "flush", lambda path: path.suffix == ".safetensors"),
     "SIGKILL before the manifest": (writing, "encode_manifest", lambda *_: True),
-    "SIGKILL before the rename": (writing, "flush", lambda path: path.suffix == ".partial"),
-    "SIGKILL after the rename": (writing, "flush", lambda path: path.name == "checkpoints"),
+    "SIGKILL before the rename": (folders, "flush", lambda path: path.suffix == ".partial"),
+    "SIGKILL after the rename": (folders, "flush", lambda path: path.name == "checkpoints"),
     "SIGKILL in pruning": (folders.shutil, "rmtree", lambda path, **_: Path(path).suffix == ".partial"),
 }
 DAMAGE = [f"{how} {what}" for how in ("flipped", "truncated", "missing") for what in ("shard", "manifest")]

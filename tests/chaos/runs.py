@@ -84,8 +84,8 @@ def _main(server, function, notes, config, options, env):
     forkserver._forkserver._forkserver_address = server
     forkserver.ensure_running = forkserver._forkserver.ensure_running = lambda: None
     tempfile.tempdir = str(notes)
-    nodes.LAST_CALL_SEC = 2
-    socket.getfqdn = lambda *_: "127.0.0.1"  # What elastic tells the other nodes.
+    nodes.LAST_CALL_SEC, nodes.LOST_SEC, nodes.FROZEN_SEC = 2, 4, 6
+    socket.getfqdn = lambda *_: "127.0.0.1"  # What a node without an endpoint tells the others.
     output = os.open(notes / "output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from meshwright.config.paths import cache_root
 from meshwright.data.corpus import build
-from meshwright.data.corpus.cache import cache_root
 from meshwright.data.tokenizers.bytes import ByteTokenizer
 from meshwright.errors import InputError
 from tests.data.samples import END, corpus_of, rows_of, write_jsonl

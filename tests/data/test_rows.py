@@ -57,7 +57,7 @@ def said(content, **fields):
 
 
 REFUSED = {
-    "label = False rates.*KTO": PAIR | {"label": False},
+    "label = False rates.*kto": PAIR | {"label": False},
     "label = 0 rates": PAIR | {"label": 0},
     "kto_tag = False": said("B") | {"kto_tag": False},
     "message 2 has weight = 0.5": said("B", weight=0.5),

@@ -32,7 +32,7 @@ FREE = {
     "optimizer": "offload",
     "distributed": "dp_shard dp_replicate tp pp cp ep edp_shard sequence_parallel loss_parallel pp_schedule "
     "pp_stages_per_rank pp_split reshard_after_forward timeout_sec device backend",
-    "checkpoint": "every every_minutes keep milestones keep_every keep_best keep_before_decay "
+    "checkpoint": "dir every every_minutes keep milestones keep_every keep_best keep_before_decay "
     "branch_optimizer allow_changes grace_sec",
     "code": "callbacks trackers path",
 }

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,13 +17,9 @@ from meshwright.launch.job import run_job
 from meshwright.observe.callbacks import Callback
 from meshwright.train.trainer import Trainer
 from tests.chaos import faults
+from tests.chaos.nodes import free_port
 from tests.chaos.runs import Launcher, assert_gone, assert_same_end, chaos_job, newest_step, wait_until
 from tests.support import train
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @pytest.mark.parametrize(

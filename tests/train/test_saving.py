@@ -34,7 +34,7 @@ def holding(folder, schedule="cosine", **settings):
         schedule={"name": schedule},
         distributed={"device": "cpu"},
     )
-    with start_runtime(config) as runtime, lock.holding_run(folder, runtime):
+    with start_runtime(config) as runtime, lock.holding_run(config, runtime):
         yield config, runtime
 
 

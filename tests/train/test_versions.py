@@ -33,7 +33,9 @@ def later_event(run):
 
 def contents(run):
     return {
-        path: path.read_bytes() for path in run.rglob("*") if path.is_file() and path.parent.name != "logs"
+        path: path.read_bytes()
+        for path in run.rglob("*")
+        if path.is_file() and path.name != ".lease" and path.parent.name != "logs"
     }
 
 

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from meshwright.runtime.session import Runtime
 
+MEET_SEC = 5
+
 
 class BackgroundWriter:
     """Owns the writing thread and its process group. Every rank makes the same calls in the same order."""
@@ -49,10 +51,17 @@ class BackgroundWriter:
         self._thread = threading.Thread(target=attempt, daemon=True)
         self._thread.start()
 
-    def poll(self) -> None:
-        """Raise, at the same step on every rank, if a write has failed. Communicates only during a write."""
+    def poll(self) -> bool:
+        """Whether any rank is still writing. A failed write is raised, at the same step on every rank."""
         if self._thread is not None and not self.runtime.on_any_rank(self._thread.is_alive()):
             self.wait()
+        return self._thread is not None
+
+    def meet(self) -> None:
+        """After a failure: raise unless all ranks get here within seconds of each other."""
+        self.wait()
+        if self.group is not None:
+            dist.monitored_barrier(self.group, timedelta(seconds=MEET_SEC))
 
     def wait(self) -> None:
         """Return once the last write is committed, or raise its failure."""

@@ -2,20 +2,22 @@
 
 import json
 import math
-import stat
+import socket
 import time
 import zlib
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from meshwright.checkpoint.folders import MANIFEST, NotPlain, storage_of
 from meshwright.checkpoint.schema import first_problem
 from meshwright.errors import InputError, check_version
+from meshwright.runtime.urls import Location
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 1 << 30
 _Extents = tuple[Annotated[int, Field(ge=0, lt=2**62)], ...]
 
@@ -23,12 +25,33 @@ _Extents = tuple[Annotated[int, Field(ge=0, lt=2**62)], ...]
 class Damaged(InputError):
     """A checkpoint's files are not what was written."""
 
-    def __init__(self, folder: Path, reason: str) -> None:
-        super().__init__(folder, reason)
-        self.folder, self.reason = folder, reason
+    def __init__(self, folder: Location, reason: str, file: str | None = None) -> None:
+        super().__init__(folder, reason, file)
+        self.folder, self.reason, self.file = folder, reason, file
 
     def __str__(self) -> str:
         return f"The checkpoint {self.folder} is damaged: {self.reason}."
+
+
+class Pruned(InputError):
+    """A live job removed a checkpoint while it was being read."""
+
+
+def missing(folder: Location, name: str) -> InputError:
+    if storage_of(folder).is_gone(folder):
+        return Pruned(
+            f"{folder} was removed while it was read, as a live run prunes its checkpoints; try again."
+        )
+    return Damaged(folder, f"{name} is missing", name)
+
+
+def unreadable(folder: Location, name: str, error: OSError) -> InputError:
+    """That this process cannot read a file says nothing of what the file holds."""
+    if isinstance(error, FileNotFoundError):
+        return missing(folder, name)
+    if isinstance(error, NotPlain | NotADirectoryError):
+        return Damaged(folder, f"{name} is a link or is otherwise not a plain file", name)
+    return InputError(f"{folder / name} cannot be read on {socket.gethostname()}: {error.strerror or error}.")
 
 
 @dataclass(frozen=True)
@@ -62,11 +85,13 @@ class RunRecord:
     eval_loss: float | None = None
     layout: str = ""
     time: Annotated[float, Field(ge=0, lt=1e11)] = field(default_factory=time.time)
+    held_out: dict[str, Any] | None = None
+    """What tells the held-out sets that gave these losses from others. The first release lacks it."""
 
 
 @dataclass(frozen=True)
 class Manifest:
-    files: dict[Annotated[str, Field(pattern=r"^rank-[0-9]+\.safetensors$")], File]
+    files: dict[Annotated[str, Field(pattern=r"^rank-[0-9]+(-[0-9a-f]+)?\.safetensors$")], File]
     tensors: dict[str, Stored]
     state: dict[str, Any]
     """JSON values, whose types `schema.py` gives."""
@@ -84,9 +109,9 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return encoded
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     try:
-        if _size(folder, MANIFEST) > MAX_MANIFEST_BYTES:
+        if storage_of(folder).size(folder / MANIFEST) > MAX_MANIFEST_BYTES:
             raise Damaged(folder, f"{MANIFEST} is larger than {MAX_MANIFEST_BYTES:,} bytes")
         body = json.loads((folder / MANIFEST).read_bytes())
         if not isinstance(body, dict):
@@ -100,7 +125,7 @@ def read_manifest(folder: Path) -> Manifest:
     except InputError:
         raise
     except OSError as error:
-        raise Damaged(folder, f"{MANIFEST} cannot be read ({error.strerror})") from None
+        raise unreadable(folder, MANIFEST, error) from None
     except (ValueError, RecursionError):
         raise Damaged(folder, f"{MANIFEST} is not valid JSON") from None
     if not intact:
@@ -111,16 +136,24 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(folder, f"{MANIFEST}: {first_problem(error)}") from None
 
 
-def check_files(folder: Path, files: dict[str, File], *, checksums: bool) -> None:
-    """Raise `Damaged` for a file that is missing, of another size or, with `checksums`, changed."""
+def check_sizes(folder: Location, files: dict[str, File]) -> None:
+    """Raise `Damaged` for a file that is missing or of another size."""
     for name, expected in files.items():
         try:
-            if (size := _size(folder, name)) != expected.size:
-                raise Damaged(folder, f"{name} has {size:,} bytes instead of {expected.size:,}")
-            if checksums and measure(folder / name) != expected:
-                raise Damaged(folder, f"{name} fails its checksum")
+            if (size := storage_of(folder).size(folder / name)) != expected.size:
+                raise Damaged(folder, f"{name} has {size:,} bytes instead of {expected.size:,}", name)
         except OSError as error:
-            raise Damaged(folder, f"{name} cannot be read ({error.strerror})") from None
+            raise unreadable(folder, name, error) from None
+
+
+def checked_copy(folder: Location, name: str, expected: File, resources: ExitStack) -> Path:
+    """The file on this machine, after checking its checksum. A download lasts as long as the `resources`."""
+    try:
+        if measure(local := storage_of(folder).local_copy(folder / name, resources)) != expected:
+            raise Damaged(folder, f"{name} fails its checksum", name)
+    except OSError as error:
+        raise unreadable(folder, name, error) from None
+    return local
 
 
 def measure(path: Path) -> File:
@@ -129,16 +162,6 @@ def measure(path: Path) -> File:
         while block := file.read(1 << 24):
             size, crc32 = size + len(block), zlib.crc32(block, crc32)
     return File(size, crc32)
-
-
-def _size(folder: Path, name: str) -> int:
-    try:
-        status = (folder / name).lstat()
-    except FileNotFoundError:
-        raise Damaged(folder, f"{name} is missing") from None
-    if not stat.S_ISREG(status.st_mode):  # A link could lead out of the folder.
-        raise Damaged(folder, f"{name} is a link or is otherwise not a plain file")
-    return status.st_size
 
 
 def _compact(value: Any) -> bytes:

@@ -3,11 +3,11 @@
 import logging
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 from meshwright.checkpoint import folders
 from meshwright.checkpoint.manifest import RunRecord
 from meshwright.config import Config
+from meshwright.runtime.urls import Location
 
 logger = logging.getLogger(__name__)
 BEST = "best"
@@ -31,6 +31,13 @@ class Retention:
         self._is_owed = regular and skipped
         return (regular and not skipped) or step == self._total_steps or bool(self._reasons(step, eval_loss))
 
+    def forget_best(self) -> None:
+        """The held-out data has changed. The step that was best on the old stays, under another reason."""
+        self.kept = {
+            step: [f"{why} before" if why == BEST else why for why in all] for step, all in self.kept.items()
+        }
+        self.best_loss = None
+
     def note_save(self, step: int, eval_loss: float | None) -> None:
         """Record why this step is kept for good, if it is. A new best step replaces the last one."""
         if BEST in (reasons := self._reasons(step, eval_loss)):
@@ -53,13 +60,15 @@ class Retention:
         return [reason for reason, true in holds.items() if true]
 
 
-def prune(run_dir: Path, newest: int, keep: int, is_kept: Callable[[int], bool] = lambda _: False) -> None:
+def prune(
+    run_dir: Location, newest: int, keep: int, is_kept: Callable[[int], bool] = lambda _: False
+) -> None:
     """Of the checkpoints up to step `newest`, remove all but the last `keep` and those kept for good."""
     listed = [(step, folder) for step, folder in folders.list_checkpoints(run_dir) if step <= newest]
     for step, folder in listed[:-keep]:
         if not is_kept(step):
             try:
-                folders.remove(folder)
+                folders.storage_of(folder).remove(folder)
             except OSError as error:
                 logger.warning("Could not remove %s: %s.", folder, error.strerror)
 

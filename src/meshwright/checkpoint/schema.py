@@ -4,7 +4,6 @@ The names of the fields are a stored format. A new field needs a default for the
 """
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
@@ -69,7 +68,7 @@ class LoopState:
     """For each weight, the optimizer's state that has no `optimizer/` key."""
 
 
-def parse_state(kind: type[T], values: Any, folder: Path) -> T:
+def parse_state(kind: type[T], values: Any, folder: object) -> T:
     """Check stored `values` against one of the classes above."""
     try:
         return TypeAdapter(kind).validate_python(values)
@@ -77,12 +76,12 @@ def parse_state(kind: type[T], values: Any, folder: Path) -> T:
         raise foreign_state(folder, first_problem(error)) from None
 
 
-def trainer_state(state: dict[str, Any], folder: Path) -> TrainerState | None:
+def trainer_state(state: dict[str, Any], folder: object) -> TrainerState | None:
     """A manifest's `state` with its types, or None if a hand-written loop wrote it."""
     return None if "loop" in state else parse_state(TrainerState, state, folder)
 
 
-def foreign_state(folder: Path, problem: str) -> InputError:
+def foreign_state(folder: object, problem: str) -> InputError:
     return InputError(f"The state in {folder} is not one that meshwright writes: {problem}.")
 
 

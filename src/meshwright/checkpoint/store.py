@@ -2,8 +2,11 @@
 
 import logging
 import math
+import socket
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,23 +14,27 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from meshwright.checkpoint.folders import list_checkpoints
+from meshwright.checkpoint.folders import MANIFEST, list_checkpoints, storage_of
+from meshwright.checkpoint.home import follow
 from meshwright.checkpoint.manifest import (
-    MANIFEST,
     Damaged,
     File,
+    Pruned,
     RunRecord,
     Stored,
-    check_files,
+    check_sizes,
+    checked_copy,
     read_manifest,
+    unreadable,
 )
+from meshwright.checkpoint.remote_files import RemoteFile
 from meshwright.checkpoint.schema import AnyState, TrainerState, parse_state, trainer_state
 from meshwright.checkpoint.writing import box_key
-from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard
+from meshwright.runtime.urls import Location, Url, locate
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +51,23 @@ class Entry:
 class Checkpoint:
     """An opened checkpoint. Reading takes only the parts asked for, and involves no other rank."""
 
-    folder: Path
+    folder: Location
     state: dict[str, Any]
     """As it is stored. `step` and `trainer` give it with its types."""
     tensors: dict[str, Entry]
     files: dict[str, File]
     run: RunRecord
+    _resources: ExitStack = field(default_factory=ExitStack)
+    _copies: dict[str, Path | RemoteFile] = field(default_factory=dict)
+    """The files that this rank has verified, and so has on its machine, and the others that it has opened."""
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, self._resources.close)
+
+    def release(self) -> None:
+        """Remove what was downloaded, and let a live run prune the checkpoint."""
+        self._copies.clear()
+        self._resources.close()
 
     @cached_property
     def step(self) -> int:
@@ -93,82 +111,131 @@ class Checkpoint:
                     by_file.setdefault(name, []).append((shard, box, part))
         for name, parts in by_file.items():
             try:
-                with safe_open(self.folder / name, "pt") as file:
-                    for shard, box, part in parts:
-                        stored = file.get_slice(box_key(shard.name, box))
-                        if tuple(stored.get_shape()) != box.size:
-                            raise Damaged(self.folder, f"{name} and {MANIFEST} disagree on {shard.name}")
-                        shard.local[part.within(shard.box).slices] = stored[part.within(box).slices or ...]
-            except (OSError, SafetensorError) as error:
+                self._read_file(name, parts)
+            except OSError as error:
+                raise unreadable(self.folder, name, error) from None
+            except (SafetensorError, KeyError) as error:
                 raise Damaged(self.folder, f"{name} cannot be read ({error})") from None
+
+    def _read_file(self, name: str, parts: list[tuple[Shard, Box, Box]]) -> None:
+        path = self.folder / name
+        source = self._copies.setdefault(name, RemoteFile(path) if isinstance(path, Url) else path)
+        with ExitStack() as stack:
+            file: Any = (
+                source if isinstance(source, RemoteFile) else stack.enter_context(safe_open(source, "pt"))
+            )
+            for shard, box, part in parts:
+                stored = file.get_slice(box_key(shard.name, box))
+                if tuple(stored.get_shape()) != box.size:
+                    raise Damaged(self.folder, f"{name} and {MANIFEST} disagree on {shard.name}")
+                shard.local[part.within(shard.box).slices] = stored[part.within(box).slices or ...]
 
     def verify(self, part: int = 0, of: int = 1) -> None:
         """Raise `Damaged` if a file fails its checksum. Ranks can each take a part of the files."""
-        check_files(self.folder, dict(list(self.files.items())[part::of]), checksums=True)
+        for name in list(self.files)[part::of]:
+            self._copies[name] = checked_copy(self.folder, name, self.files[name], self._resources)
 
 
-def open_checkpoint(folder: str | Path) -> Checkpoint:
+def open_checkpoint(folder: str | Location) -> Checkpoint:
     """Read the manifest and check the files' sizes. `Checkpoint.verify` checks their contents."""
-    folder = Path(folder)
-    manifest = read_manifest(folder)
-    check_files(folder, manifest.files, checksums=False)
-    tensors = {key: _entry(folder, key, stored, manifest.files) for key, stored in manifest.tensors.items()}
-    claimed = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in tensors.values())
-    if claimed > sum(file.size for file in manifest.files.values()):
-        raise Damaged(folder, f"{MANIFEST} lists more than the files hold")
-    return Checkpoint(folder, manifest.state, tensors, manifest.files, manifest.run)
+    folder = locate(folder)
+    with ExitStack() as resources:
+        storage_of(folder).hold(folder, resources)
+        manifest = read_manifest(folder)
+        check_sizes(folder, manifest.files)
+        tensors = {
+            key: _entry(folder, key, stored, manifest.files) for key, stored in manifest.tensors.items()
+        }
+        claimed = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in tensors.values())
+        if claimed > sum(file.size for file in manifest.files.values()):
+            raise Damaged(folder, f"{MANIFEST} lists more than the files hold")
+        return Checkpoint(folder, manifest.state, tensors, manifest.files, manifest.run, resources.pop_all())
 
 
-def find_checkpoint(path: str | Path, runtime: Runtime | None = None, checksums: bool = True) -> Checkpoint:
+def find_checkpoint(
+    path: str | Location, runtime: Runtime | None = None, checksums: bool = True
+) -> Checkpoint:
     """The checkpoint at `path`, or the newest whole one of the run at `path`.
 
     With a `runtime` the call is collective: all ranks get the same one, and share the checksums.
     """
-    path, runtime = expanded(path), runtime or alone_on_cpu()
+    runtime = runtime or alone_on_cpu()
+    with runtime.raise_on_all_ranks():
+        path = follow(path)
     if checkpoint := newest_whole(path, runtime, checksums):
         return checkpoint
     with runtime.raise_on_all_ranks():
-        if not path.is_dir():
+        if isinstance(path, Path) and not path.is_dir():
             raise InputError(f"{path} is not a folder; give a run's folder or one of its checkpoints.")
-        if not (path / MANIFEST).exists() and not any(path.glob("rank-*.safetensors")):
+        if not storage_of(path).holds_files(path):
             raise InputError(f"{path} holds no checkpoint; give a run's folder or one of its checkpoints.")
     return _open_whole(path, runtime, checksums)
 
 
-def _open_whole(folder: Path, runtime: Runtime, checksums: bool) -> Checkpoint:
-    with runtime.raise_on_all_ranks():
-        checkpoint = open_checkpoint(folder)
-        if checksums:
-            checkpoint.verify(runtime.rank, runtime.world_size)
+def _open_whole(folder: Location, runtime: Runtime, checksums: bool) -> Checkpoint:
+    try:
+        with runtime.raise_on_all_ranks():
+            checkpoint = open_checkpoint(folder)
+            if checksums:
+                checkpoint.verify(runtime.rank, runtime.world_size)
+    except InputError as error:  # Each rank has its own error, if it has one. All must act on the same.
+        first = runtime.all_gather_objects(error)[0]
+        if isinstance(first, Damaged):
+            _confirm(first, folder, runtime)
+        raise first from None
     return checkpoint
 
 
-def newest_whole(run_dir: Path, runtime: Runtime, checksums: bool = True) -> Checkpoint | None:
+def _confirm(damage: Damaged, folder: Location, runtime: Runtime) -> None:
+    """One rank's failure to read is not damage, so every node looks at the file."""
+    is_whole = False
+    if runtime.is_distributed and (runtime.local_rank == 0 or runtime.rank == 1):
+        with suppress(InputError), ExitStack() as resources:
+            files = open_checkpoint(folder).files
+            if damage.file in files:
+                checked_copy(folder, damage.file, files[damage.file], resources)
+            is_whole = True
+    for rank, (host, verdict) in enumerate(runtime.all_gather_objects((socket.gethostname(), is_whole))):
+        if verdict:
+            raise InputError(
+                f"For some ranks {damage.reason} in {folder}, but rank {rank} on {host} reads it intact. "
+                "A node has a stale view or a faulty disk, so nothing was changed."
+            )
+
+
+def newest_whole(
+    home: Location, runtime: Runtime, checksums: bool = True, tries: int = 5
+) -> Checkpoint | None:
     """Open a run's newest undamaged checkpoint. Return None if it never saved, and raise if none is left."""
     # Only one rank lists them, since hosts' caches can differ and a live run can save between two listings.
-    listings = None
-    if runtime.is_main_process:
-        listings = list_checkpoints(run_dir), list_checkpoints(run_dir, set_aside=True)
-    listed, set_aside = runtime.all_gather_objects(listings)[0]
+    names = None
+    with runtime.raise_on_all_ranks():
+        if runtime.is_main_process:
+            names = [[f.name for _, f in list_checkpoints(home, set_aside=aside)] for aside in (False, True)]
+    listed, set_aside = runtime.all_gather_objects(names)[0]
     passed: list[Damaged] = []
-    for _, folder in reversed(listed):
+    for name in reversed(listed):
         try:
-            checkpoint = _open_whole(folder, runtime, checksums)
+            checkpoint = _open_whole(home / "checkpoints" / name, runtime, checksums)
         except Damaged as damage:
             passed.append(damage)
             continue
+        except Pruned:
+            if not tries:
+                raise
+            return newest_whole(home, runtime, checksums, tries - 1)
         for skipped in passed:
             logger.warning("Passing over %s: %s.", skipped.folder.name, skipped.reason)
         return checkpoint
     lines = [f"  {damage.folder.name}: {damage.reason}" for damage in passed]
-    lines += [f"  {path.name}: set aside earlier" for _, path in set_aside]
+    lines += [f"  {name}: set aside earlier" for name in set_aside]
     if lines:
         advice = "Restore one from a copy, or use another run.dir to start over."
-        raise InputError("\n".join([f"No checkpoint of {run_dir} is whole:", *lines, advice]))
+        raise InputError("\n".join([f"No checkpoint of {home} is whole:", *lines, advice]))
     return None
 
 
-def _entry(folder: Path, key: str, stored: Stored, files: dict[str, File]) -> Entry:
+def _entry(folder: Location, key: str, stored: Stored, files: dict[str, File]) -> Entry:
     dtype = vars(torch).get(stored.dtype)
     boxes = tuple((name, Box(start, size)) for name, start, size in stored.boxes)
     fits = all(name in files and _inside(box, stored.shape) for name, box in boxes)

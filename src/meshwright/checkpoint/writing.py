@@ -1,17 +1,14 @@
-"""Writing a checkpoint: every rank flushes its file, and rank 0 commits them all with one rename."""
+"""Writing a checkpoint: every rank flushes its file, and rank 0 commits them all at once."""
 
-import shutil
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from meshwright.checkpoint.folders import scratch_name
+from meshwright.checkpoint.folders import storage_of
 from meshwright.checkpoint.manifest import (
-    MANIFEST,
     File,
     Manifest,
     RunRecord,
@@ -20,10 +17,10 @@ from meshwright.checkpoint.manifest import (
     measure,
 )
 from meshwright.checkpoint.shares import share_to_write
-from meshwright.errors import RunError
-from meshwright.runtime.disk import flush
+from meshwright.errors import InputError, RunError
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Box, Shard
+from meshwright.runtime.urls import Location
 
 _RankPart = tuple[dict[str, File], list[tuple[str, Stored]]]  # The file and the tensors that one rank wrote.
 
@@ -34,61 +31,66 @@ def box_key(name: str, box: Box) -> str:
 
 
 def write_checkpoint(
-    folder: Path,
+    folder: Location,
     shards: Sequence[Shard],
     state: dict[str, Any],
     runtime: Runtime,
     *,
     run: RunRecord | None = None,
     group: dist.ProcessGroup | None = None,
+    before_commit: Callable[[], None] = lambda: None,
 ) -> None:
     """A collective call. The folder appears whole or not at all, and a failure is raised on every rank.
 
     `state` holds JSON values. It and `run` are taken from rank 0. `group` holds all ranks.
     """
-    group = group or runtime.mesh.world.group
+    group, storage = group or runtime.mesh.world.group, storage_of(folder)
 
     def on_main(action: Callable[[], Any]) -> Any:
         outcome = [_attempt(action, folder, 0) if runtime.is_main_process else None]
         if group is not None:
             dist.broadcast_object_list(outcome, 0, group)
-        if isinstance(outcome[0], RunError):
+        if isinstance(outcome[0], InputError | RunError):
             raise outcome[0]
         return outcome[0]
 
-    scratch = on_main(lambda: _begin(folder))
+    name, ending = on_main(lambda: _named(*storage.begin(folder)))
+    scratch = folder.parent / name  # Nodes' paths may differ.
+    file = f"rank-{runtime.rank:05d}{ending}.safetensors"
     try:
-        part = _attempt(lambda: _write_part(scratch, shards, runtime.rank), folder, runtime.rank)
+        part = _attempt(lambda: _write_part(scratch / file, shards), folder, runtime.rank)
         parts = [part] * runtime.world_size
         if group is not None:
             dist.gather_object(part, parts if runtime.is_main_process else None, 0, group)
-        on_main(lambda: _commit(scratch, folder, parts, state, run or RunRecord()))
-    except RunError:
-        shutil.rmtree(scratch, ignore_errors=True)
+
+        def commit() -> None:
+            manifest = encode_manifest(_joined(parts, state, run or RunRecord()))
+            before_commit()
+            storage.commit(scratch, folder, manifest)
+
+        on_main(commit)
+    except (InputError, RunError):
+        storage.abandon(scratch)
         raise
 
 
-def _attempt(action: Callable[[], Any], folder: Path, rank: int) -> Any:
+def _named(scratch: Location, ending: str) -> tuple[str, str]:
+    return scratch.name, ending
+
+
+def _attempt(action: Callable[[], Any], folder: Location, rank: int) -> Any:
     """Run `action` and return its failure instead of raising it, so that this rank can tell the others."""
     try:
         return action()
-    except RunError as error:
+    except (InputError, RunError) as error:
         return error
     except Exception as error:
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         return RunError(f"Rank {rank} could not write {folder}: {reason}. Earlier checkpoints are unharmed.")
 
 
-def _begin(folder: Path) -> Path:
-    if folder.exists():
-        raise ValueError("it exists already")
-    scratch = scratch_name(folder)
-    scratch.mkdir(parents=True)
-    return scratch
-
-
-def _write_part(scratch: Path, shards: Sequence[Shard], rank: int) -> _RankPart:
-    name = f"rank-{rank:05d}.safetensors"
+def _write_part(file: Location, shards: Sequence[Shard]) -> _RankPart:
+    name = file.name
     tensors, listed = {}, []
     for shard in share_to_write(shards):
         boxes = []
@@ -99,14 +101,9 @@ def _write_part(scratch: Path, shards: Sequence[Shard], rank: int) -> _RankPart:
         listed.append((shard.name, Stored(tuple(shard.shape), dtype, boxes)))
     if not tensors:
         return {}, listed
-    if not scratch.is_dir():
-        raise ValueError(
-            "it does not see rank 0's folder, and run.dir must be on a disk that all ranks share"
-        )
-    save_file(_without_overlaps(tensors), scratch / name)
-    (scratch / name).chmod(scratch.stat().st_mode & 0o666)  # safetensors ignores the umask.
-    flush(scratch / name)
-    return {name: measure(scratch / name)}, listed
+    with storage_of(file).writing(file) as local:
+        save_file(_without_overlaps(tensors), local)
+        return {name: measure(local)}, listed
 
 
 def _without_overlaps(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -118,12 +115,10 @@ def _without_overlaps(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tenso
     return apart
 
 
-def _commit(
-    scratch: Path, folder: Path, parts: list[_RankPart | RunError], state: dict[str, Any], run: RunRecord
-) -> None:
+def _joined(parts: list[_RankPart | Exception], state: dict[str, Any], run: RunRecord) -> Manifest:
     manifest = Manifest({}, {}, state, run)
     for part in parts:
-        if isinstance(part, RunError):
+        if isinstance(part, Exception):
             raise part
         manifest.files.update(part[0])
         for key, stored in part[1]:
@@ -134,8 +129,4 @@ def _commit(
     for key, whole in manifest.tensors.items():
         if not whole.is_covered or len({start for _, start, _ in whole.boxes}) < len(whole.boxes):
             raise ValueError(f"the ranks do not own each element of {key} exactly once")
-    (scratch / MANIFEST).write_bytes(encode_manifest(manifest))
-    flush(scratch / MANIFEST)
-    flush(scratch)
-    scratch.rename(folder)
-    flush(folder.parent)
+    return manifest

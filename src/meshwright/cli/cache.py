@@ -19,7 +19,7 @@ def cache(
     ] = None,
 ) -> None:
     """List the cache of tokenized data, or prune it. What a running job uses is never removed."""
-    from meshwright.data.corpus.cache import cache_root
+    from meshwright.config.paths import cache_root
     from meshwright.tools.cache import print_cache, prune_cache
 
     if unused_days is not None and not prune:

@@ -7,7 +7,7 @@ import typer
 
 MAX_LOCAL_RANKS = 1024
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A TOML or YAML job file.")]
-RunDir = Annotated[Path, typer.Argument(help="A run's folder, or one of its checkpoints.")]
+RunDir = Annotated[str, typer.Argument(help="A run's folder or URL, or one of its checkpoints.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[section.key=value ...]", help="Changes to the job.")
 ]

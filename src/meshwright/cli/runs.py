@@ -14,7 +14,7 @@ MovedSource = Annotated[str | None, typer.Option(help="The folder of the base mo
 
 def evaluate(
     path: Annotated[
-        Path, typer.Argument(help="A run, a checkpoint, a job file, or a model's or adapter's folder.")
+        str, typer.Argument(help="A run, a checkpoint, a job file, or a model's or adapter's folder.")
     ],
     overrides: Overrides = None,
     nproc: Nproc = None,
@@ -30,14 +30,14 @@ def evaluate(
     from meshwright.runtime.device import device_type
 
     folder = None
-    if path.suffix.lower() in (".toml", ".yaml", ".yml") and not path.is_dir():
+    if path.lower().endswith((".toml", ".yaml", ".yml")) and not Path(path).is_dir():
         config = load_config(path)
         config = config.replace(model={"source": source}) if source else config
     elif model := job_of_model(path, source):
         config = model
     else:
         checkpoint = find_checkpoint(path)
-        config, folder = stored_config(checkpoint, source), checkpoint.folder
+        config, folder = stored_config(checkpoint, source), str(checkpoint.folder)
     config = config.replace(train={"compile": False})
     config = override(config.model_copy(update={"distributed": DistributedConfig()}), overrides or ())
     if config.data.eval is None and config.data.train is None and config.code.data is None:
@@ -49,7 +49,7 @@ def evaluate(
         launch(_print_evaluation, nproc, checked_for_ranks(config, nproc), folder, device=device)
 
 
-def _print_evaluation(config: Any, checkpoint: Path | None) -> None:
+def _print_evaluation(config: Any, checkpoint: str | None) -> None:
     from meshwright.train.trainer import Trainer
 
     with Trainer(config) as trainer:
@@ -61,7 +61,7 @@ def _print_evaluation(config: Any, checkpoint: Path | None) -> None:
 
 
 def generate(
-    path: Annotated[Path, typer.Argument(help="A run, a checkpoint, or a model's or adapter's folder.")],
+    path: Annotated[str, typer.Argument(help="A run, a checkpoint, or a model's or adapter's folder.")],
     prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to write.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
@@ -87,7 +87,7 @@ def generate(
 
 def export(
     run_dir: RunDir,
-    out_dir: Annotated[Path, typer.Argument(help="A new folder, or an earlier export of this run.")],
+    out_dir: Annotated[str, typer.Argument(help="A new folder or URL, or an earlier export of this run.")],
     dtype: Annotated[
         str | None,
         typer.Option(
@@ -105,14 +105,17 @@ def export(
 
 
 def report(
-    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Runs, finished or live.")],
+    run_dirs: Annotated[list[str], typer.Argument(metavar="RUN_DIR...", help="Runs, finished or live.")],
     out: Annotated[Path | None, typer.Option(help="Default: report.html in the first run's folder.")] = None,
 ) -> None:
     """Write one self-contained HTML page of charts. Several runs overlay."""
+    from meshwright.checkpoint.home import local_run
+    from meshwright.config.paths import expanded, is_url
+    from meshwright.runtime.urls import locate
     from meshwright.tools.report.page import write_report
 
-    out = out or run_dirs[0] / "report.html"
-    write_report(run_dirs, out)
+    out = expanded(out or Path("" if is_url(run_dirs[0]) else run_dirs[0], "report.html"))
+    write_report([local_run(locate(path)) for path in run_dirs], out)
     print(f"Wrote {out}.")
 
 

@@ -10,6 +10,8 @@ from meshwright.config.section import Count, Number, Positive, Section
 class CheckpointConfig(Section):
     """When to save, what to keep, and where to start."""
 
+    dir: str | None = Field(None, min_length=1)
+    """A URL such as `s3://bucket/run` for the checkpoints and a copy of the history. Default: `run.dir`."""
     every: Count = 100
     """Steps between checkpoints. One also follows the last step; 0 leaves only that one."""
     every_minutes: Annotated[Number, Field(gt=0)] | None = None
@@ -25,7 +27,7 @@ class CheckpointConfig(Section):
     keep_before_decay: bool = True
     """Under the `wsd` schedule, save and keep the last step before the decay."""
     branch_from: str | None = Field(None, min_length=1)
-    """A checkpoint, or a run's folder for its newest, whose weights a new run starts from at step 0."""
+    """A checkpoint, or a run's folder or URL for its newest, whose weights a new run starts from."""
     branch_optimizer: bool = True
     """Take the optimizer's state from `branch_from` too."""
     allow_changes: bool = False

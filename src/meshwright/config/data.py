@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from meshwright.config.paths import expanded
+from meshwright.config.paths import absolute
 from meshwright.config.section import Count, Number, Positive, Section
 
 Name = Annotated[str, Field(min_length=1)]
@@ -59,7 +59,7 @@ class DataSource(Section):
     """One set of files, or one Hugging Face dataset."""
 
     path: Name | None = None
-    """A file, glob or folder."""
+    """A file, glob or folder, which may be a URL."""
     dataset: Name | None = None
     """The Hub id of a dataset, instead of `path`. Needs the `datasets` extra."""
     subset: Name | None = None
@@ -201,4 +201,4 @@ def _absolute(value: Any) -> Any:
         if _is_folder(value.dataset):
             return value.model_copy(update={"dataset": _absolute(value.dataset)})
         return value
-    return str(expanded(value).absolute())
+    return absolute(value)

@@ -13,7 +13,7 @@ class ExportConfig(Section):
     """A folder for Transformers or PEFT, written at the end of the run."""
 
     dir: str | None = Field(None, min_length=1)
-    """Where to export after the last step. Leave it out to export later, with `meshwright export`."""
+    """A folder or URL to export to after the last step. Or export later, with `meshwright export`."""
     dtype: ExportDtype | None = None
     """The dtype of the exported weights. Default: the source's; float32 for an adapter or a new model."""
     checkpoint: Literal["last", "best"] | Positive = "last"

@@ -11,6 +11,7 @@ from meshwright.config.explain import validate
 from meshwright.config.export import ExportConfig
 from meshwright.config.log import LogConfig, ProfileConfig
 from meshwright.config.lora import LoraConfig, Pattern
+from meshwright.config.paths import TAKES_URLS, check_url, is_url
 from meshwright.config.samples import SamplesConfig
 from meshwright.config.section import Count, Fraction, NonNegative, Number, Positive, Section, fill_defaults
 from meshwright.config.slurm import SlurmConfig
@@ -18,6 +19,10 @@ from meshwright.config.task import RATES, TaskConfig
 
 Reference = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 Beta = Annotated[Number, Field(ge=0, lt=1)]
+_LOCAL_PATHS = (
+    *("run.dir", "model.source", "model.files", "data.tokenizer", "data.chat_template", "data.cache_dir"),
+    *("task.reference", "task.teacher", "lora.init_from", "samples.file", "profile.dir", "code.path"),
+)
 _WORDS = {"null": None, "yes": True, "on": True, "no": False, "off": False}
 
 
@@ -252,6 +257,18 @@ class Config(Section):
         }
         for message in filter(conflicts.get, conflicts):
             raise ValueError(message)
+        return self
+
+    @model_validator(mode="after")
+    def _urls_can_be_used(self) -> Self:
+        data = [*self.data.train_sources(), *self.data.eval_sources().values()]
+        places = [self.checkpoint.dir, self.checkpoint.branch_from, self.export.dir, *(s.path for s in data)]
+        for url in filter(is_url, places):
+            check_url(str(url), "A URL of the job")
+        for key in _LOCAL_PATHS:
+            section, name = key.split(".")
+            if is_url(getattr(getattr(self, section), name, None)):
+                raise ValueError(f"{key} is a URL. {TAKES_URLS}")
         return self
 
     @property

@@ -59,11 +59,23 @@ def load_config(path: str | Path | None = None, overrides: Iterable[str] = ()) -
     values: dict[str, Any] = {}
     if path is not None:
         values = _merge({"run": {"dir": f"runs/{Path(path).stem}"}}, _read_chain(Path(path), ()))
+        values = _in_its_own_folder(values, Path(path))
     for text in overrides:
         values = _merge(values, _parse_override(text))
     if path is not None and isinstance(values.get("code"), dict):
         values["code"] = {"path": str(Path(path).parent), **values["code"]}
     return validate(Config, values)
+
+
+def _in_its_own_folder(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A run's `config.toml` means the folder that it lies in, also after that was copied or renamed."""
+    was, now = isinstance(values["run"], dict) and values["run"].get("dir"), path.absolute().parent
+    if not (path.name == "config.toml" and (now / "events.jsonl").is_file() and isinstance(was, str)):
+        return values
+    moved, export = {"run": {"dir": str(now)}}, values.get("export")
+    if isinstance(export, dict) and Path(str(export.get("dir"))).is_relative_to(was):
+        moved["export"] = {"dir": str(now / Path(export["dir"]).relative_to(was))}
+    return _merge(values, moved)
 
 
 def override(config: Config, overrides: Iterable[str]) -> Config:

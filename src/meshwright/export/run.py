@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+import os
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
@@ -10,16 +12,17 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
+from meshwright.checkpoint.home import home_of, store_of
 from meshwright.checkpoint.schema import MODEL
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint
 from meshwright.config import Config
 from meshwright.config.export import ExportDtype
-from meshwright.config.paths import expanded
 from meshwright.errors import InputError, list_names
 from meshwright.export.choice import check_choice, choose_checkpoint
 from meshwright.export.folder import Contents, check_destination, write_folder
 from meshwright.export.formats import adapter_format, config_dtype, model_files, needs_merge
 from meshwright.export.rounding import Rounding
+from meshwright.export.upload import check_url_destination, upload_folder
 from meshwright.job.build import whole_model
 from meshwright.job.fill import left_out_patterns, require_same_base
 from meshwright.job.quantize import as_quantized, frozen_projections
@@ -32,6 +35,7 @@ from meshwright.observe.console import logging_to
 from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime, alone_on_cpu
 from meshwright.runtime.shards import Box, Shard
+from meshwright.runtime.urls import Location, locate
 from meshwright.weights.files import size_of, split_into_files
 from meshwright.weights.index import INDEX, dequantized_scheme
 from meshwright.weights.lazy import LazyTensor
@@ -51,10 +55,10 @@ def check_export(job: Resolved) -> None:
     config, language = job.config, job.language
     if config.export.dir is None:
         return
-    folder, run_dir = _absolute(config.export.dir), _absolute(config.run.dir)
-    if run_dir.is_relative_to(folder):
+    folder, homes = _absolute(config.export.dir), (_absolute(config.run.dir), home_of(config))
+    if any(f"{home}/".startswith(f"{folder}/") for home in homes):
         raise InputError(f"export.dir={config.export.dir!r} holds the run; use a folder inside or beside it.")
-    check_destination(folder, _run_id(config))
+    _writer(folder)[0](folder, _run_id(config))
     check_choice(config, job.total_steps)
     model = _checked_model(job, config.export.merge)
     if config.model.balancing_bias_rate and _balancing_biases(job, model):
@@ -70,7 +74,7 @@ def check_export(job: Resolved) -> None:
 
 
 def export_run(
-    path: str | Path,
+    path: str | Location,
     out_dir: str | Path,
     *,
     dtype: str | None = None,
@@ -79,7 +83,7 @@ def export_run(
     source: str | None = None,
     runtime: Runtime | None = None,
     resolved: Resolved | None = None,
-) -> Path:
+) -> Location:
     """Export a checkpoint, or the one of a run that `checkpoint` chooses.
 
     With a `runtime` the call is collective. A caller that has resolved the job passes it as `resolved`.
@@ -92,9 +96,9 @@ def export_run(
         logger.info("Exporting %s.", chosen.folder)
         rounding = Rounding(getattr(torch, dtype) if dtype else None)
         with runtime.raise_on_all_ranks():
-            job = resolved or reopen(path, chosen, source)
+            job = resolved or reopen(str(path), chosen, source)
             contents = _contents(job, chosen, rounding, merge)
-        write_folder(folder, contents, {"run": _run_id(job.config), "step": chosen.step}, runtime)
+        _writer(folder)[1](folder, contents, {"run": _run_id(job.config), "step": chosen.step}, runtime)
         if (lost := rounding.lost_share(runtime)) > 0.25:
             logger.warning(
                 "Rounding moved the weights by %.0f%% of what training moved them, so much of what was "
@@ -106,6 +110,15 @@ def export_run(
             "Exported %s to %s.", "the adapter" if job.config.lora and not merge else "the model", folder
         )
     return folder
+
+
+def _writer(folder: Location) -> tuple[Callable[..., None], Callable[..., None]]:
+    """The function that checks a destination of this kind, and the one that writes there."""
+    return (
+        (check_destination, write_folder)
+        if isinstance(folder, Path)
+        else (check_url_destination, upload_folder)
+    )
 
 
 def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: bool) -> Contents:
@@ -245,8 +258,9 @@ def _balancing_biases(job: Resolved, model: nn.Module) -> list[str]:
 
 def _run_id(config: Config) -> str:
     """A digest of the run's path, since the path itself does not belong in a folder that is published."""
-    return hashlib.sha256(bytes(_absolute(config.run.dir))).hexdigest()[:16]
+    return hashlib.sha256(os.fsencode(str(store_of(config) or _absolute(config.run.dir)))).hexdigest()[:16]
 
 
-def _absolute(path: str | Path) -> Path:
-    return expanded(path).resolve()
+def _absolute(path: str | Path) -> Location:
+    found = locate(path)
+    return found.resolve() if isinstance(found, Path) else found

@@ -6,6 +6,7 @@ import signal
 import threading
 import traceback
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -57,6 +58,7 @@ class Guard:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         report = None
+        self._watchdog.end_if_replaced()
         with self._resources:
             if isinstance(error, Exception) and not isinstance(error, InputError):
                 report = self._explain(error)
@@ -65,6 +67,13 @@ class Guard:
             shutil.rmtree(self._watchdog.board, ignore_errors=True)
         if report is not None and report is not error:
             raise report from error
+
+    def obey(self, is_replaced: Callable[[], bool]) -> None:
+        """From now on, end this rank as soon as another job has taken the run."""
+        self._watchdog.is_replaced = is_replaced
+
+    def end_if_replaced(self) -> None:
+        self._watchdog.end_if_replaced()
 
     @property
     def stop_requested(self) -> bool:

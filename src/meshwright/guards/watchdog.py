@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -79,11 +80,14 @@ class Watchdog:
         self.step, self.phase, self._phases_done = 0, SETUP, 0
         self._tick = min(max(timeout / 20, 0.05), 1)
         self._dumps, self._dumped = dumps, False
+        self.is_replaced: Callable[[], bool] = lambda: False
         self._watched = threading.get_ident()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     def start(self) -> None:
+        with contextlib.suppress(OSError):  # Only now, so that a folder which is renamed does not come back.
+            self.board.mkdir(parents=True, exist_ok=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -102,7 +106,7 @@ class Watchdog:
     def claim(self, message: str) -> bool:
         """Report to the other ranks why the job ends. Return False if one of them has done so already."""
         try:
-            self.board.mkdir(parents=True, exist_ok=True)
+            self.board.mkdir(exist_ok=True)
             with (self.board / "failure").open("x", errors="replace") as file:
                 file.write(message)
         except OSError as error:
@@ -145,6 +149,7 @@ class Watchdog:
                 posted_at = time.monotonic()
             if self._stopped.wait(self._tick):
                 return
+            self.end_if_replaced()
             now, passed, error = self._place(), clock.lap(), recorder.nccl_error()
             still, place = still + passed if now == place else 0, now
             # Act just before the groups' own timeout. Set-up has no limit, since tokenizing can take hours.
@@ -164,6 +169,13 @@ class Watchdog:
                 if since_failure >= _PATIENCE_SEC:
                     self._end(Failure.of(after_peer(failure), self._rank), announce=False)
 
+    def end_if_replaced(self) -> None:
+        """End the process without another write, not even to the log, if the run is another job's now."""
+        if self.is_replaced():
+            self._exit(
+                Failure("peer", "Another job has taken over the run's folder.", time.time(), True), True
+            )
+
     def _end_hang(self) -> NoReturn:
         # Once a rank has reported the hang and ended, later reports would blame it for its silence.
         first = self.first_failure() or ""
@@ -182,6 +194,9 @@ class Watchdog:
     def _end(self, failure: Failure, *, announce: bool) -> NoReturn:
         """Report the failure and end the process, since the watched thread cannot be interrupted."""
         self.record(f"{failure.message}\nThis rank was at:\n{self._status().stack}\n")
+        self._exit(failure, announce)
+
+    def _exit(self, failure: Failure, announce: bool) -> NoReturn:
         if not failure.tell_launcher() and announce:
             print(failure.message, file=sys.stderr, flush=True)
         for child in psutil.Process().children(recursive=True):
@@ -208,7 +223,7 @@ class Watchdog:
 
     def _post(self, is_still: bool) -> None:
         with contextlib.suppress(OSError):  # A full disk is reported by whoever needs it.
-            self.board.mkdir(parents=True, exist_ok=True)
+            self.board.mkdir(exist_ok=True)
             status = json.dumps(vars(self._status(is_still)))
             write_atomically(self.board / f"{self._rank}.json", status.encode())
 

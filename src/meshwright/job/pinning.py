@@ -1,11 +1,12 @@
 """Writing into a job what its defaults stand for, so that a run keeps to the model that it began with."""
 
 import logging
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
-from meshwright.checkpoint.folders import list_checkpoints
-from meshwright.checkpoint.manifest import Damaged, read_manifest
+from meshwright.checkpoint.folders import list_checkpoints, storage_of
+from meshwright.checkpoint.home import home_of
+from meshwright.checkpoint.manifest import Damaged, Pruned, read_manifest
 from meshwright.checkpoint.schema import TrainerState, trainer_state
 from meshwright.config import Config, load_config
 from meshwright.errors import InputError
@@ -13,6 +14,7 @@ from meshwright.job.adapter import with_adapter
 from meshwright.job.companions import naming
 from meshwright.models.choose import model_keys
 from meshwright.models.spec.spellings import with_original_context
+from meshwright.runtime.urls import Location
 from meshwright.weights.adapter import Adapter
 from meshwright.weights.source import Source, open_source
 
@@ -59,19 +61,22 @@ def pin_adapter(config: Config) -> tuple[Config, Adapter | None]:
 
 def began_without_new_tokens(config: Config) -> bool:
     """Whether the job is that of a run, here or stored elsewhere, whose source did not grow."""
-    recorded, _ = _newest_record(Path(config.run.dir))
+    recorded, _ = _newest_record(home_of(config))
     return not recorded.get("model.new_tokens") if recorded else config.model.files is not None
 
 
 def _earlier(config: Config) -> Config:
     """The job that has run in the same folder, or else an empty one."""
-    path = Path(config.run.dir, "config.toml")
-    return load_config(path) if path.is_file() else Config()
+    path = home_of(config) / "config.toml"
+    if not path.exists():
+        return Config()
+    with ExitStack() as resources:
+        return load_config(storage_of(path).local_copy(path, resources))
 
 
 def pin_model(config: Config, source: Source | None) -> Config:
     """Pin the implementation of a run that has begun, and the context that a new RoPE scaling extends."""
-    recorded, state = _newest_record(Path(config.run.dir))
+    recorded, state = _newest_record(home_of(config))
     # `plan` and `verify` may try another model on a job whose folder holds a run.
     same_family = recorded.get("model.config.model_type") == model_keys(config, source).get("model_type")
     was_in_transformers = same_family and recorded_implementation(recorded, state) == "transformers"
@@ -123,11 +128,11 @@ def recorded_implementation(recorded: dict[str, Any], state: TrainerState | None
     )
 
 
-def _newest_record(run_dir: Path) -> tuple[dict[str, Any], TrainerState | None]:
+def _newest_record(run_dir: Location) -> tuple[dict[str, Any], TrainerState | None]:
     for _, folder in reversed(list_checkpoints(run_dir)):
         try:
             manifest = read_manifest(folder)
-        except Damaged:  # The resume reports it.
+        except (Damaged, Pruned):  # The resume reports it.
             continue
         return manifest.run.identity, trainer_state(manifest.state, folder)
     return {}, None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meshwright.config import Config, DataConfig, DistributedConfig
-from meshwright.config.paths import expanded
+from meshwright.config.paths import absolute
 from meshwright.data.batches.datasets import Data, Datasets, check_samples, from_corpus, from_user
 from meshwright.data.corpus.corpus import Corpus, open_corpus
 from meshwright.data.tokenizers.base import Tokenizer
@@ -224,13 +224,13 @@ def open_data(
 
 def _absolute(config: Config) -> Config:
     def of(path: str | None) -> str | None:
-        return path and str(expanded(path).absolute())
+        return path and absolute(path)
 
     return config.model_copy(update={"data": config.data.absolute()}).replace(
         run={"dir": of(config.run.dir)},
         model={"files": of(config.model.files)},
         code={"path": of(config.code.path)},
-        checkpoint={"branch_from": of(config.checkpoint.branch_from)},
+        checkpoint={"branch_from": of(config.checkpoint.branch_from), "dir": of(config.checkpoint.dir)},
         export={"dir": of(config.export.dir)},
         **({"samples": {"file": of(config.samples.file)}} if config.samples else {}),
     )

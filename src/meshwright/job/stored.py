@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.checkpoint.folders import scratch_name
+from meshwright.checkpoint.home import KEPT, local_run
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint
 from meshwright.config import Config, load_config
 from meshwright.config.explain import validate
-from meshwright.config.paths import expanded
+from meshwright.config.paths import expanded, is_url
 from meshwright.data.batches.datasets import from_user
 from meshwright.errors import InputError, RunError, check_version
 from meshwright.job.code import Code, load_code
@@ -21,7 +22,7 @@ from meshwright.weights.adapter import CONFIG as ADAPTER_CONFIG
 from meshwright.weights.index import read_json, write_json
 from meshwright.weights.source import SIDE_FILES
 
-KEPT, _RECORD, _VERSION = "source_files", "manifest.json", 1
+_RECORD, _VERSION = "manifest.json", 1
 
 
 def keep_files(resolved: Resolved, replace: bool) -> None:
@@ -60,7 +61,8 @@ def stored_config(checkpoint: Checkpoint, source: str | None = None) -> Config:
     """
     if checkpoint.trainer is None:
         raise InputError(f"{checkpoint.folder} was not written by the trainer: it records no job.")
-    run_dir = checkpoint.folder.absolute().parent.parent
+    folder = checkpoint.folder
+    run_dir = local_run((folder.absolute() if isinstance(folder, Path) else folder).parent.parent)
     job_file, kept = run_dir / "config.toml", run_dir / KEPT
     code = load_config(job_file).code.model_dump() if job_file.is_file() else {}
     config = validate(Config, {**checkpoint.trainer.config, "code": code})
@@ -81,6 +83,8 @@ def stored_config(checkpoint: Checkpoint, source: str | None = None) -> Config:
 
 def job_of_model(path: str | Path, source: str | None = None) -> Config | None:
     """A job that holds only the model of a folder for Transformers or PEFT, or None if `path` is neither."""
+    if is_url(path):
+        return None
     folder = expanded(path).absolute()
     job = Config().replace(run={"dir": str(folder / "no run")})
     if (folder / ADAPTER_CONFIG).is_file():

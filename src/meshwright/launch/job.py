@@ -3,30 +3,31 @@
 import contextlib
 import functools
 import logging
+import os
+import pickle
+import socket
 import sys
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable
+from typing import Any
 
-import torch.distributed as dist
-from torch.distributed.elastic.rendezvous import (
-    RendezvousConnectionError,
-    RendezvousError,
-    RendezvousTimeoutError,
-)
-
+from meshwright.checkpoint.home import home_of
 from meshwright.config import Config
-from meshwright.config.paths import expanded
-from meshwright.errors import InputError, RunError
+from meshwright.errors import InputError
 from meshwright.guards.failures import Failure
 from meshwright.guards.signals import EXITS_AFTER_TRAINING, handling_stop_signals
-from meshwright.launch.agent import Agent, Stopped
-from meshwright.launch.local import check_nproc
-from meshwright.launch.nodes import JOIN_SEC, nodes_at, nodes_in, one_node, parse_nnodes
+from meshwright.job.card import job_card
+from meshwright.job.resolve import resolve
+from meshwright.launch import boards
+from meshwright.launch.group import PREEMPTED, Group, Stopped
+from meshwright.launch.local import check_nproc, run_alone
+from meshwright.launch.nodes import Node, parse_nnodes
+from meshwright.launch.roster import Notice, Roster
 from meshwright.launch.slurm import note_preemption
 from meshwright.runtime.device import device_count, device_type
 from meshwright.runtime.environment import Place, find_place
 
 logger = logging.getLogger(__name__)
-PREEMPTED = 75
 RankFunction = Callable[[Config], int]
 
 
@@ -61,26 +62,34 @@ def run_job(
     if most == 1 and place.world_size > 1:  # srun has started one task on each node.
         least = most = place.world_size
         rdzv_endpoint, is_host = f"{place.host}:{place.port}", place.rank == 0
-    for count in (least, most):
-        config.distributed.resolve(nproc * count)
-    agent_for = functools.partial(
-        Agent, _as_rank, (function, config), nproc, fork=kind == "cpu", max_restarts=max_restarts
-    )
-    if most == 1:
-        with one_node() as nodes:
-            return _supervise(agent_for(nodes))
-    in_folder = functools.partial(nodes_in, expanded(config.run.dir), least, most)
-    with _explaining_rendezvous(rdzv_endpoint or config.run.dir, least):
-        if rdzv_endpoint is None:
-            return _supervise(agent_for(in_folder()))
-        agent = agent_for(nodes_at(rdzv_endpoint, least, most, is_host=is_host))
-        try:
-            return _supervise(agent)
-        except (RendezvousConnectionError, dist.DistNetworkError):
-            if least == most:
-                raise
-        logger.warning("The node at %s is gone. The others meet in the run's folder.", rdzv_endpoint)
-        return _supervise(agent_for(in_folder(), max_restarts=agent.restarts_left))
+    group = Group(pickle.dumps((_as_rank, (function, config))), nproc, fork=kind == "cpu")
+    endpoint = None if rdzv_endpoint is None else boards.parse_endpoint(rdzv_endpoint)
+    try:
+        with group.passing_on_signals():
+            if most == 1:
+                config.distributed.resolve(nproc)
+                return max(run_alone(group, max_restarts, may_stop=True))
+            home, host = home_of(config), socket.gethostname()
+            address = boards.own_address(endpoint, os.environ.get("GLOO_SOCKET_IFNAME"))
+            roster = Roster(
+                Notice(uuid.uuid4().hex, host),
+                boards.in_home(home),
+                endpoint and boards.at_endpoint(*endpoint),
+            )
+            node = Node(group, roster, (least, most), max_restarts, address, rdzv_endpoint or str(home))
+            with boards.serving(*endpoint, is_host) if endpoint else contextlib.nullcontext():
+                return node.run(functools.partial(_card, config, nproc, least, most))
+    except Stopped:
+        logger.warning("Stopped by a signal. The last checkpoint stands.")
+        return PREEMPTED
+
+
+def _card(config: Config, nproc: int, least: int, most: int) -> dict[str, Any]:
+    """Prepare the job on this node before it joins, so that its bad input cannot end a job that runs."""
+    config.distributed.resolve(nproc * most)
+    resolved = resolve(config, nproc * least, progress=True)
+    base = resolved.provider.identity().get("model.source")
+    return job_card(resolved) | {"model.source": base, "--nproc": nproc, "--nnodes": f"{least}:{most}"}
 
 
 def _ranks_here(nproc: int | None, kind: str, take_all: bool) -> int:
@@ -96,29 +105,9 @@ def _ranks_here(nproc: int | None, kind: str, take_all: bool) -> int:
     return nproc
 
 
-@contextlib.contextmanager
-def _explaining_rendezvous(where: str, least: int) -> Iterator[None]:
-    try:
-        yield
-    except RendezvousTimeoutError:
-        raise RunError(f"Fewer than {least} nodes came together at {where} within {JOIN_SEC} s.") from None
-    except (RendezvousError, dist.DistError) as error:
-        raise RunError(f"No contact with the other nodes at {where}: {error.__cause__ or error}") from None
-
-
-def _supervise(agent: Agent) -> int:
-    try:
-        with agent.passing_on_signals():
-            return max(agent.results())
-    except Stopped:
-        logger.warning("Stopped by a signal outside training. The last checkpoint stands.")
-        return PREEMPTED
-
-
 def _run_here(function: RankFunction, config: Config, place: Place) -> int:
-    with handling_stop_signals(
-        lambda *_: sys.exit(PREEMPTED)
-    ):  # Until training begins, nothing needs saving.
+    # Until training begins, nothing needs saving.
+    with handling_stop_signals(lambda *_: sys.exit(PREEMPTED)):
         try:
             return _as_rank(function, config)
         except Exception as error:

@@ -10,6 +10,7 @@ from typing import Any
 
 from meshwright.config.load import FORMAT_VERSION
 from meshwright.errors import check_version
+from meshwright.runtime.disk import write_atomically
 
 FILE = "metrics.jsonl"
 
@@ -18,10 +19,12 @@ class History:
     """The file, open for appending. Lines after `step` are dropped, since a resumed run writes them again."""
 
     def __init__(self, run_dir: Path, step: int) -> None:
-        self._file = (run_dir / FILE).open("a+b", buffering=0)
-        self._file.truncate(
-            max((end for record, end in _lines(run_dir) if step and record["step"] <= step), default=0)
-        )
+        path = run_dir / FILE
+        ends = (end for record, end in _lines(run_dir) if step and record["step"] <= step)
+        size = max(ends, default=0) if path.exists() else 0
+        # It becomes a new file, so that a job which was replaced can only write to the old one.
+        write_atomically(path, path.read_bytes()[:size] if size else b"", durable=size > 0)
+        self._file = path.open("ab", buffering=0)
 
     def append(self, record: Mapping[str, Any]) -> None:
         """Write one line. JSON has no NaN or infinity, so they become null."""

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from meshwright.checkpoint import folders
-from meshwright.checkpoint.manifest import MANIFEST
+from meshwright.checkpoint.folders import MANIFEST
 from meshwright.checkpoint.retention import prune
 from meshwright.checkpoint.store import find_checkpoint, newest_whole
 from meshwright.config import DistributedConfig

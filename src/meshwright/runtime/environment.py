@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 from meshwright.errors import InputError
 
+JOB_VARIABLE = "MESHWRIGHT_ATTEMPT"
+"""Set by meshwright's launcher to `JOB/NUMBER`: which job this is, and which start of its ranks."""
+
 
 @dataclass(frozen=True)
 class Place:

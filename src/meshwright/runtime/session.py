@@ -1,7 +1,10 @@
 """Starting the runtime, its collectives, and teardown."""
 
+import json
 import os
+import socket
 import statistics
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +20,7 @@ from meshwright.config import Config, DistributedConfig
 from meshwright.errors import InputError, RunError
 from meshwright.runtime import device as devices
 from meshwright.runtime import hosts, recorder, seats
+from meshwright.runtime.agreement import Card, first_difference
 from meshwright.runtime.environment import Place, find_place
 from meshwright.runtime.mesh import Axis, Groups, Mesh, build_mesh
 from meshwright.runtime.private import (
@@ -130,6 +134,11 @@ class Runtime:
             dist.all_gather_object(values, value, self.host_group if by_host else axis.group)
         return values
 
+    def require_same(self, card: Card) -> None:
+        """Raise an `InputError` on all ranks if one has other values than the first."""
+        if text := first_difference(self.all_gather_objects((socket.gethostname(), card))):
+            raise InputError(text)
+
     @contextmanager
     def raise_on_all_ranks(self) -> Iterator[None]:
         """If the body raises an `InputError` or `RunError` on any rank, raise it on all of them.
@@ -179,16 +188,16 @@ def start_runtime(config: Config | DistributedConfig | None = None) -> Runtime:
     layout = config.distributed if isinstance(config, Config) else config or DistributedConfig()
     place, adopted = find_place(), dist.is_initialized()
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if adopted else (place.rank, place.world_size)
+    owns_world, timeout = world_size > 1 and not adopted, timedelta(seconds=layout.timeout_sec)
+    store = _meet(place, layout, timeout) if owns_world else None
     layout = layout.resolve(world_size)
     device = devices.claim_device(layout.device, place)
     if device.type == "cuda":
         default_to_expandable_segments()
     backend = devices.choose_backend(layout.backend, device)
     mend_compiled_functions()
-    owns_world = world_size > 1 and not adopted
-    timeout = timedelta(seconds=layout.timeout_sec)
-    if owns_world:
-        _join(place, backend, timeout)
+    if store is not None:
+        _join(place, backend, timeout, store)
     groups = Groups(layout.timeout_sec)
     mesh = build_mesh(layout, device, groups)
     host_group, gloo_failure = None, None
@@ -210,7 +219,8 @@ def start_runtime(config: Config | DistributedConfig | None = None) -> Runtime:
     return runtime
 
 
-def _join(place: Place, backend: str, timeout: timedelta) -> None:
+def _meet(place: Place, layout: DistributedConfig, timeout: timedelta) -> dist.Store:
+    """Compare the ranks' layouts in the store, since ranks that differ would wait for each other's groups."""
     if place.host is None or place.port is None:
         raise InputError(f"{place.world_size} ranks need MASTER_ADDR and MASTER_PORT to find each other.")
     serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
@@ -221,8 +231,21 @@ def _join(place: Place, backend: str, timeout: timedelta) -> None:
     attempt = store.add(f"meshwright/{restart}/joins/{place.rank}", 1)
     fresh = dist.PrefixStore(f"meshwright/{restart}/{attempt}", store)
     store.delete_key(recorder.DUMP_SIGNAL)  # Or the failure before a restart would abort these ranks too.
-    fresh.set(f"here/{place.rank}", "")
-    fresh.wait([f"here/{rank}" for rank in range(place.world_size)], patience)
+    card = {f"distributed.{key}": value for key, value in layout.model_dump(mode="json").items()}
+    card["the version of torch"] = torch.__version__
+    fresh.set(f"here/{place.rank}", json.dumps([socket.gethostname(), card]))
+    if place.rank == 0:
+        fresh.wait(keys := [f"here/{rank}" for rank in range(place.world_size)], patience)
+        fresh.set("differences", first_difference([json.loads(fresh.get(key)) for key in keys]) or "")
+    fresh.wait(["differences"], patience)
+    if text := fresh.get("differences").decode():
+        if fresh.add("told", 1) < place.world_size and serves:  # The store must last until all have read it.
+            time.sleep(2)
+        raise InputError(text)
+    return fresh
+
+
+def _join(place: Place, backend: str, timeout: timedelta, fresh: dist.Store) -> None:
     try:
         dist.init_process_group(
             backend, store=fresh, rank=place.rank, world_size=place.world_size, timeout=timeout

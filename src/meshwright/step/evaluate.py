@@ -7,7 +7,10 @@ import torch
 
 from meshwright.data.batches.datasets import Datasets
 from meshwright.data.batches.loader import Batch, sequential_indices
+from meshwright.errors import InputError
+from meshwright.guards.failures import PeerRaised
 from meshwright.observe.metrics import MetricSet
+from meshwright.runtime.session import Runtime
 from meshwright.step.engine import Engine, merged
 from meshwright.step.totals import LossSums
 
@@ -20,15 +23,34 @@ def evaluate(engine: Engine, interrupts: Callable[[], bool] = lambda: False) -> 
     runtime, values, of_sets = engine.runtime, dict[str, float](), []
     for name, dataset in engine.resolved.datasets.eval.items():
         metrics, sums = MetricSet(engine.task.metrics(), runtime.device), LossSums.zeros(runtime.device)
-        for batch in _in_order(engine, engine.resolved.datasets, dataset):
+        batches, failure = _in_order(engine, engine.resolved.datasets, dataset), None
+        while True:
+            batch = None
+            try:
+                batch = None if failure else next(batches, None)
+            except Exception as error:
+                failure = error
+            raise_together(failure, runtime)
+            if batch is None:
+                break
             if interrupts():
                 return None
-            sums += engine.run(batch, engine.progress.step, "evaluate", metrics).sums
+            outcome = engine.run(batch, engine.progress.step, "evaluate", metrics)
+            sums, failure = sums + outcome.sums, outcome.failure
         of_sets.append(runtime.all_reduce(sums, "sum").cpu())
         found = metrics.compute(metrics.reduce(runtime.mesh.world.group).cpu())
         found = merged({"loss": LossSums(*of_sets[-1]).mean()}, found)
         values |= {f"eval/{name}/{key}" if name else f"eval/{key}": value for key, value in found.items()}
     return {"eval/loss": LossSums(*torch.stack(of_sets).sum(0)).mean(), **values} if values else {}
+
+
+def raise_together(failure: Exception | None, runtime: Runtime) -> None:
+    """A collective call. If any rank has a `failure`, it raises that, and the others say whose it is."""
+    if not runtime.on_any_rank(failure is not None):
+        return
+    told = runtime.all_gather_objects(failure and (isinstance(failure, InputError), str(failure)))
+    rank, (is_input, text) = next((rank, entry) for rank, entry in enumerate(told) if entry)
+    raise failure or (InputError(text) if is_input else PeerRaised(f"Rank {rank} failed: {text}"))
 
 
 def predict(engine: Engine, datasets: Datasets) -> list[Any]:

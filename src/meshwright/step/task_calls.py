@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from meshwright.data.batches.loader import Batch, holds_tensors, map_batch, take_rows
+from meshwright.data.batches.loader import Batch, MicroBatch, holds_tensors, map_batch, take_rows
 from meshwright.job.build import Model
 from meshwright.observe.metrics import MetricSet
 from meshwright.runtime.seeds import seed_torch
@@ -35,6 +35,8 @@ class Outcome:
     tokens: int = 0
     predictions: list[tuple[int, Any]] = field(default_factory=list)
     """Each sample's place in the global batch, and its output."""
+    failure: Exception | None = None
+    """What a task's loss raised in an evaluation. It waits, so that the other ranks are not left waiting."""
 
 
 class TaskCalls:
@@ -177,6 +179,15 @@ class TaskCalls:
             return None
         if not micro_batch.places:  # A mean over no rows is NaN, and so is its gradient.
             map_batch(lambda t: t.register_hook(torch.zeros_like) if t.requires_grad else None, outputs)
+        try:
+            return self._add_loss(outputs, data, context, micro_batch)
+        except Exception as error:
+            if context.mode == "train":
+                raise
+            self.outcome.failure = self.outcome.failure or error
+        return None
+
+    def _add_loss(self, outputs: Any, data: Any, context: Context, micro_batch: MicroBatch) -> Tensor:
         loss = self._task.loss(outputs, data, context)
         loss = loss if isinstance(loss, Loss) else Loss(loss)
         total, aux, weight = weigh(loss, len(micro_batch.places), micro_batch.size, context.saw_real)

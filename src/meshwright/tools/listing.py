@@ -1,20 +1,23 @@
 """`meshwright checkpoints`: what a run has saved, and whether it is whole. No torch."""
 
+from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 
-from meshwright.checkpoint.folders import list_checkpoints
-from meshwright.checkpoint.manifest import MANIFEST, Damaged, Manifest, check_files, read_manifest
+from meshwright.checkpoint.folders import list_checkpoints, storage_of
+from meshwright.checkpoint.home import follow
+from meshwright.checkpoint.manifest import Damaged, Manifest, Pruned, check_sizes, checked_copy, read_manifest
 from meshwright.errors import InputError
 from meshwright.tools.tables import format_table
 
 
-def print_checkpoints(run_dir: Path, verify: bool) -> bool:
+def print_checkpoints(path: str | Path, verify: bool) -> bool:
     """Print a line for each checkpoint, and return whether all are whole."""
-    if not run_dir.is_dir():
+    run_dir = follow(path)
+    if isinstance(run_dir, Path) and not run_dir.is_dir():
         raise InputError(f"{run_dir} is not a folder; give a run's folder or one of its checkpoints.")
-    if (run_dir / MANIFEST).exists() or any(run_dir.glob("rank-*.safetensors")):
-        folders = [run_dir.resolve()]
+    if storage_of(run_dir).holds_files(run_dir):
+        folders = [run_dir.resolve() if isinstance(run_dir, Path) else run_dir]
     else:
         listed = list_checkpoints(run_dir) + list_checkpoints(run_dir, set_aside=True)
         folders = [folder for _, folder in sorted(listed)]
@@ -22,11 +25,14 @@ def print_checkpoints(run_dir: Path, verify: bool) -> bool:
     for folder in folders:
         try:
             found[folder.name] = manifest = read_manifest(folder)
-            check_files(folder, manifest.files, checksums=verify)
+            check_sizes(folder, manifest.files)
+            for name, expected in manifest.files.items() if verify else ():
+                with ExitStack() as resources:
+                    checked_copy(folder, name, expected, resources)
         except Damaged as damage:
             found[folder.name] = damage
-            if not folder.exists() and not folder.is_symlink():  # A live job has just pruned it.
-                del found[folder.name]
+        except Pruned:
+            found.pop(folder.name, None)
     whole = [manifest for manifest in found.values() if isinstance(manifest, Manifest)]
     kept = whole[-1].run.kept if whole else {}
     if not found:

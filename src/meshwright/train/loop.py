@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -10,16 +10,19 @@ from typing import Any, Literal
 import torch
 from torch.profiler import record_function
 
-from meshwright.data.batches.loader import Batch
-from meshwright.errors import RunError
+from meshwright.data.batches.loader import Lookahead
+from meshwright.errors import InputError, RunError
+from meshwright.guards.failures import PeerRaised, is_lost_peer
 from meshwright.guards.guard import Guard
+from meshwright.guards.pace import Pace
 from meshwright.observe.profiler import Profiler
 from meshwright.observe.samples import Sample
 from meshwright.step.engine import Engine
-from meshwright.step.evaluate import evaluate
+from meshwright.step.evaluate import evaluate, raise_together
 from meshwright.step.sample import sample
 from meshwright.step.state import capture
 from meshwright.train.garbage import collect_garbage, collector_paused
+from meshwright.train.lock import Lease
 from meshwright.train.reporting import Reporter
 from meshwright.train.saving import Saver
 
@@ -43,6 +46,8 @@ class Loop:
     guard: Guard
     reporter: Reporter
     profiler: Profiler
+    pace: Pace
+    lease: Lease
     saves_frozen: bool
     notify: Callable[..., bool]
     """Calls a method of the callbacks, and returns whether any rank's have asked to stop."""
@@ -51,7 +56,8 @@ class Loop:
     def run(self, last_step: int) -> Result:
         engine, saver = self.engine, self.saver
         engine.optimizers.allocate()
-        batches, record = engine.batches(last_step), dict[str, Any]()
+        batches = Lookahead(engine.batches(last_step), engine.resolved.datasets.corpus is not None)
+        record = dict[str, Any]()
         preempted, stopped = False, self.notify("on_start")
         if engine.config.train.eval_at_start and engine.progress.step == 0 and not stopped:
             baseline = self._evaluate(0)
@@ -77,37 +83,81 @@ class Loop:
         patience = self.engine.config.train.patience
         return patience is not None and self.engine.progress.stale_evaluations >= patience
 
-    def _step(self, batches: Iterator[Batch], last_step: int) -> tuple[dict[str, Any], bool, bool]:
+    def _step(self, batches: Lookahead, last_step: int) -> tuple[dict[str, Any], bool, bool]:
         """Take one step. Return its metrics, whether a signal ends the run, and whether a callback does."""
         engine, saver, guard = self.engine, self.saver, self.guard
         step = engine.progress.step + 1
+
+        def flags() -> tuple[bool, ...]:
+            return guard.stop_requested, saver.time_is_up(), self.pace.is_due, batches.next_fails()
+
         with self._phase(step, "data"):
-            batch = next(batches)
+            batch = batches.take()
         with self._phase(step, "forward and backward"):
-            queued = engine.compute_gradients(batch, lambda: (guard.stop_requested, saver.time_is_up()))
+            queued = engine.compute_gradients(batch, flags)
         with self._phase(step, "optimizer"):
             engine.update(queued)
         collect_garbage(step)  # An accelerator is still busy with the step.
         with self._phase(step, "forward and backward"):
             totals = queued.on_host
             record = engine.finish_step(batch, totals)
-        preempted, by_time = totals.flags
-        if self._evaluates(step):
-            if (evaluated := self._evaluate(step)) is None:
-                logger.warning("Step %d is not evaluated, so that it is saved in time.", step)
-                preempted = True
-            record |= evaluated or {}
+        preempted, by_time, compares_pace, has_no_data = totals.flags
+        if compares_pace:
+            self.pace.compare()
+        with self._saving_on_failure(record):
+            if has_no_data:
+                raise_together(batches.failure, engine.runtime)
+            if self._evaluates(step):
+                if (evaluated := self._evaluate(step)) is None:
+                    logger.warning("Step %d is not evaluated, so that it is saved in time.", step)
+                    preempted = True
+                record |= evaluated or {}
+        guard.end_if_replaced()
         record = self.reporter.write(record)
         guard.check_step(step, totals.is_finite)
         stopped = self.notify("on_step", record)
-        with self._phase(step, "checkpoint"):
-            saver.writer.poll()
-            is_due = saver.retention.due(
-                step, eval_loss=record.get("eval/loss"), by_time=by_time, skipped=not totals.is_finite
-            )
+        with self._phase(step, "checkpoint"), self._following_the_folder(step):
+            loss = record.get("eval/loss")
+            is_due = saver.is_due(step, eval_loss=loss, by_time=by_time, skipped=not totals.is_finite)
             if is_due or preempted or stopped or step == last_step or self._has_stalled:
-                stopped |= self._save(step, record.get("eval/loss"), totals.is_finite)
+                if engine.runtime.on_any_rank(self.lease.has_moved()):
+                    raise RunError("The run's folder has moved.")
+                stopped |= self._save(step, loss, totals.is_finite)
         return record, preempted, stopped
+
+    @contextmanager
+    def _saving_on_failure(self, record: dict[str, Any]) -> Iterator[None]:
+        """The step is sound, whatever fails after it. It can be saved if all ranks get here."""
+        try:
+            yield
+        except Exception as error:
+            if not is_lost_peer(error) or isinstance(error, PeerRaised):
+                with suppress(Exception):  # The first failure is the one to report.
+                    self.saver.writer.meet()
+                    self.reporter.write(record)
+                    self._save(record["step"], None, "skipped" not in record)
+                    self.saver.writer.wait()
+            raise
+
+    @contextmanager
+    def _following_the_folder(self, step: int) -> Iterator[None]:
+        """If a save fails because the run's folder was renamed, save there and stop."""
+        runtime = self.engine.runtime
+        try:
+            yield
+        except RunError as error:
+            if is_lost_peer(error) or not runtime.on_any_rank(self.lease.has_moved()):
+                raise
+            found = self.lease.find_folder() if runtime.is_main_process else None
+            folder = runtime.all_gather_objects(found)[0] or self.lease.folder
+            self.lease.folder = folder
+            self.saver.move_to(folder)
+            self._save(step, None, False)
+            self.saver.writer.wait()
+            raise InputError(
+                f"{self.engine.config.run.dir} was renamed or removed during the run. Step {step} is saved "
+                f"in {folder}; continue with run.dir={folder}."
+            ) from None
 
     @contextmanager
     def _phase(self, step: int, name: str) -> Iterator[None]:

@@ -5,13 +5,16 @@ import logging
 from pathlib import Path
 
 from meshwright.checkpoint import folders
+from meshwright.checkpoint.home import home_of
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint, newest_whole
 from meshwright.config import Config
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.job.identity import Identity, recorded_identity
 from meshwright.observe.events import read_events
+from meshwright.runtime.agreement import show
 from meshwright.runtime.session import Runtime
+from meshwright.runtime.urls import Location
 from meshwright.step.state import Start
 
 logger = logging.getLogger(__name__)
@@ -25,27 +28,18 @@ def find_start(config: Config, runtime: Runtime, identity: Identity) -> tuple[St
     """
     settings, run_dir = config.checkpoint, expanded(config.run.dir).absolute()
     identity = json.loads(json.dumps(identity)) | {_BRANCH: settings.branch_from}  # As a manifest holds it.
-    saving = {f"checkpoint.{key}": value for key, value in settings.model_dump(mode="json").items()}
-    _require_one_job(identity | saving, runtime)
-    if checkpoint := newest_whole(run_dir, runtime):
+    runtime.require_same(identity | {_BRANCH: settings.branch_from is not None})
+    if checkpoint := newest_whole(home := home_of(config), runtime):
         recorded = recorded_identity(checkpoint, identity, config, runtime.device)
         identity[_BRANCH] = identity[_BRANCH] or recorded.get(_BRANCH)
         _require_unchanged(checkpoint, _differences(recorded, identity), settings.allow_changes)
-        _set_aside_newer(run_dir, checkpoint, runtime)
+        _set_aside_newer(home, checkpoint, runtime)
         return Start(checkpoint, resumed=True, optimizer=True), identity
     _require_never_saved(run_dir, runtime)
     if settings.branch_from is None:
         return None, identity
     checkpoint = find_checkpoint(settings.branch_from, runtime)
     return Start(checkpoint, resumed=False, optimizer=settings.branch_optimizer), identity
-
-
-def _require_one_job(settings: Identity, runtime: Runtime) -> None:
-    """Each node reads the job file by itself, and someone may have edited it in between."""
-    jobs = runtime.all_gather_objects(settings)
-    for rank, job in enumerate(jobs):
-        if changes := _differences(jobs[0], job):
-            raise InputError(f"Rank {rank} was started with other settings than rank 0:\n{changes}")
 
 
 def _require_unchanged(checkpoint: Checkpoint, changes: str, allowed: bool) -> None:
@@ -68,7 +62,7 @@ def _require_never_saved(run_dir: Path, runtime: Runtime) -> None:
             )
 
 
-def _set_aside_newer(run_dir: Path, checkpoint: Checkpoint, runtime: Runtime) -> None:
+def _set_aside_newer(run_dir: Location, checkpoint: Checkpoint, runtime: Runtime) -> None:
     """The checkpoints after the newest whole one are damaged, and in the way of saving their steps again."""
     with runtime.raise_on_all_ranks():
         for _, folder in reversed(folders.list_checkpoints(run_dir)) if runtime.is_main_process else ():
@@ -78,8 +72,5 @@ def _set_aside_newer(run_dir: Path, checkpoint: Checkpoint, runtime: Runtime) ->
 
 
 def _differences(old: Identity, new: Identity) -> str:
-    def show(value: object) -> str:
-        return "not set" if value is None else json.dumps(value, ensure_ascii=False)[:200]
-
     changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
     return "\n".join(f"  {key}: was {show(old.get(key))}, is {show(new.get(key))}" for key in changed)

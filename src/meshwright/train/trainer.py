@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from meshwright.checkpoint.background import BackgroundWriter
 from meshwright.checkpoint.folders import list_checkpoints
+from meshwright.checkpoint.home import home_of
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config.explain import validate
 from meshwright.config.load import ConfigLike, as_config
-from meshwright.config.paths import expanded
 from meshwright.config.samples import Sampling
 from meshwright.data.batches.agreement import check_same_data
 from meshwright.data.batches.datasets import Data, from_user
@@ -23,6 +23,8 @@ from meshwright.data.read.prompts import read_prompts
 from meshwright.errors import InputError
 from meshwright.export.run import check_export, export_run
 from meshwright.guards.guard import Guard
+from meshwright.guards.pace import Pace
+from meshwright.job.card import job_card
 from meshwright.job.code import Code
 from meshwright.job.fill import require_same_scale
 from meshwright.job.frozen import reference_origin
@@ -82,6 +84,7 @@ class Trainer:
             with logging_to(None, self.runtime.rank), self.runtime.raise_on_all_ranks():
                 code = Code(model, task, data, optimizer, schedule, callbacks, trackers)
                 self._resolved = resolve(config, self.runtime.world_size, code, self.runtime.is_main_process)
+            self.runtime.require_same(job_card(self._resolved))
             check_same_data(
                 self._resolved.datasets, self.runtime, config.train.seed, self._resolved.total_samples
             )
@@ -108,7 +111,8 @@ class Trainer:
         with ExitStack() as stack:
             stack.enter_context(logging_to(None, runtime.rank))
             guard = stack.enter_context(Guard(config, runtime))
-            stack.enter_context(holding_run(expanded(config.run.dir).absolute(), runtime))
+            lease = stack.enter_context(holding_run(config, runtime))
+            guard.obey(lease.is_replaced)
             writer = stack.enter_context(BackgroundWriter(runtime))
             stack.enter_context(logging_to(Path(config.run.dir), runtime.rank))
             guard.phase(0, "setup")
@@ -121,8 +125,17 @@ class Trainer:
             wanted = identity(self._resolved, runtime.dtype, reference_origin(self._resolved, runtime))
             start, recorded = find_start(config, runtime, wanted)
             resumed = start.checkpoint if start and start.resumed else None
-            saver = Saver(config, writer, total, recorded, resumed)
+            held_out = self._resolved.datasets.held_out
+            saver = Saver(
+                config, writer, total, recorded, resumed, held_out=held_out, require_lease=lease.require
+            )
             restore(engine, start)
+            if start is not None:
+                start.checkpoint.release()
+            if resumed and resumed.run.held_out not in (None, held_out):
+                logger.warning("The held-out data has changed, so keep_best and patience start afresh.")
+                saver.retention.forget_best()
+                engine.progress.lowest_loss, engine.progress.stale_evaluations = None, 0
             with runtime.raise_on_all_ranks():
                 if runtime.is_main_process:
                     keep_files(self._resolved, replace=not resumed or config.checkpoint.allow_changes)
@@ -133,6 +146,7 @@ class Trainer:
             with (
                 Reporter(engine, last_step, trackers) as reporter,
                 closing(Profiler(config, runtime)) as profiler,
+                closing(Pace(runtime)) as pace,
             ):
                 loop = Loop(
                     engine,
@@ -140,6 +154,8 @@ class Trainer:
                     guard,
                     reporter,
                     profiler,
+                    pace,
+                    lease,
                     saves_frozen(engine, start),
                     self._notify,
                     prompts,
@@ -150,7 +166,7 @@ class Trainer:
                 guard.phase(result.step, "export")
                 options = config.export.model_dump(exclude={"dir"})
                 export_run(
-                    config.run.dir, config.export.dir, runtime=runtime, resolved=self._resolved, **options
+                    home_of(config), config.export.dir, runtime=runtime, resolved=self._resolved, **options
                 )
             self._notify("on_end", result)
         return result
@@ -233,8 +249,8 @@ class Trainer:
     def _ready(self) -> Engine:
         """Build the engine if `fit` has not, with the run's newest weights or else the initial ones."""
         if self._engine is None:
-            if self.runtime.all_gather_objects(bool(list_checkpoints(Path(self.config.run.dir))))[0]:
-                self.load(self.config.run.dir)
+            if self.runtime.all_gather_objects(bool(list_checkpoints(home := home_of(self.config))))[0]:
+                self.load(str(home))
             elif branch := self.config.checkpoint.branch_from:
                 self._build(Start(find_checkpoint(branch, self.runtime), resumed=False, optimizer=False))
             else:

@@ -45,6 +45,14 @@ class Datasets:
     identity: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def held_out(self) -> dict[str, Any]:
+        """What tells each held-out set from another: its content, or for a user's only its length."""
+        return {
+            name: getattr(data, "fingerprint", None) if self.corpus else len(data)
+            for name, data in self.eval.items()
+        }
+
+    @property
     def has_iterable(self) -> bool:
         return any(isinstance(source, IndexedIterable) for source in self.sources)
 

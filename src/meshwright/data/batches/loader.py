@@ -204,6 +204,28 @@ class Loader:
         return sample
 
 
+class Lookahead:
+    """It reads a batch ahead, so that a step can tell the other ranks that the next one cannot be taken."""
+
+    def __init__(self, batches: Iterator[Batch], is_safe: bool) -> None:
+        """A user's dataset is not read early, since it may draw from the generators that the step uses."""
+        self._batches, self._is_safe = batches, is_safe
+        self._next: Batch | None = None
+        self.failure: Exception | None = None
+
+    def take(self) -> Batch:
+        batch, self._next = self._next or next(self._batches), None
+        return batch
+
+    def next_fails(self) -> bool:
+        if self._is_safe and self._next is None:
+            try:
+                self._next = next(self._batches, None)
+            except Exception as error:
+                self.failure = error
+        return self.failure is not None
+
+
 def _unchanged(batch: Any) -> Any:
     return batch
 

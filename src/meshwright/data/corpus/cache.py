@@ -10,17 +10,11 @@ from typing import Any
 import filelock
 import numpy as np
 
-from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.runtime.disk import write_atomically
 
 FORMAT_VERSION = 1
 EntryInfo = dict[str, Any]
-
-
-def cache_root(cache_dir: str | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "meshwright"
-    return expanded(cache_dir or os.environ.get("MESHWRIGHT_CACHE") or default).absolute()
 
 
 def digest(*values: Any) -> str:

@@ -1,16 +1,16 @@
 """A source's tokens, prepared once and then memory-mapped."""
 
 import bisect
-import functools
 import itertools
 from pathlib import Path
 
 import numpy as np
 
 from meshwright.config.data import DataConfig, DataSource
+from meshwright.config.paths import cache_root, is_url
 from meshwright.config.task import RowKind
 from meshwright.data.corpus.build import tokenize_files
-from meshwright.data.corpus.cache import EntryInfo, cache_root, digest, finished_entry, map_array, open_entry
+from meshwright.data.corpus.cache import EntryInfo, digest, finished_entry, map_array, open_entry
 from meshwright.data.corpus.encode import place
 from meshwright.data.corpus.released import released_entry, warn_if_misread
 from meshwright.data.corpus.token_files import index_token_files
@@ -18,12 +18,12 @@ from meshwright.data.corpus.usage import mark_in_use, record_source, stamp_files
 from meshwright.data.progress import announce, progress_bar
 from meshwright.data.read.find import find_files, format_of
 from meshwright.data.read.names import refuse_rows_as_text
+from meshwright.data.read.remote import fetch_data
 from meshwright.data.remarks import Tally
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.data.tokenizers.bytes import ByteTokenizer
-from meshwright.errors import InputError
+from meshwright.errors import InputError, RunError
 
-MAX_OPEN_SHARDS = 64
 READER_VERSION = 2
 """A part of each entry's name. Raise it when the same file and settings give other tokens."""
 _FIRST_COLUMNS = ("text", "messages", "prompt", "completion", "input_ids", "labels")
@@ -62,18 +62,35 @@ class Store:
         """For each part, its row's margin or label."""
         self._source, self._files, self._shards = source, files, manifest["shards"]
         self._shard_starts = [0, *itertools.accumulate(shard["count"] for shard in self._shards)]
-        self._shard = functools.lru_cache(MAX_OPEN_SHARDS)(self._map_shard)  # Each map holds a descriptor.
+        self._stamps = {path: _stamp(path) for path in files if format_of(path, source) in ("npy", "bin")}
+        # The cache's own file is mapped now, so that it can be deleted under the run.
+        shard = self._shards[0]
+        self._cached = (
+            None if self._stamps else map_array(folder / shard["path"], shard["dtype"], 0, shard["count"])
+        )
 
-    def _map_shard(self, index: int) -> np.ndarray:
-        shard = self._shards[index]
-        return map_array(self.folder / shard["path"], shard["dtype"], shard["offset"], shard["count"])
+    def _read(self, index: int, start: int, stop: int) -> np.ndarray:
+        """A user's token file is read and not mapped, since a truncated map would kill the process."""
+        if self._cached is not None:
+            return self._cached[start:stop]
+        shard, path = self._shards[index], self._files[index]
+        size, count = np.dtype(shard["dtype"]).itemsize, min(stop, shard["count"]) - start
+        try:
+            with path.open("rb", buffering=0) as file:
+                ids = np.fromfile(file, shard["dtype"], count, offset=shard["offset"] + start * size)
+            if len(ids) == count and _stamp(path) == self._stamps[path]:
+                return ids
+            cause = "has changed"
+        except OSError as error:
+            cause = f"cannot be read ({error.strerror})"
+        raise RunError(f"The token file {path} {cause} during the run.")
 
     def tokens(self, start: int, stop: int) -> np.ndarray:
         parts = []
         while start < stop:
             index = bisect.bisect_right(self._shard_starts, start) - 1
             first = self._shard_starts[index]
-            parts.append(self._shard(index)[start - first : stop - first])
+            parts.append(self._read(index, start - first, stop - first))
             start += len(parts[-1])
         if len(parts) == 1:
             return parts[0]
@@ -88,10 +105,19 @@ class Store:
         return place(self._files[file], format_of(self._files[file], self._source), line)
 
 
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def open_store(
     source: DataSource, tokenizer: Tokenizer | None, config: DataConfig, kind: RowKind, progress: bool
 ) -> Store:
     name = source.dataset or Path(source.path or "").name or str(source.path)
+    if source.path is not None and is_url(source.path):
+        source = source.model_copy(
+            update={"path": fetch_data(source.path, cache_root(config.cache_dir), progress)}
+        )
     files = find_files(source)
     formats = {format_of(path, source) for path in files}
     in_place = bool(formats & {"npy", "bin"})
