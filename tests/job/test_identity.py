@@ -28,12 +28,13 @@ INDIRECT = {
 FREE = {
     "model": "save_frozen check",
     "data": "eval cache_dir",
-    "train": "micro_batch_size recompute compile eval_every eval_at_start patience stop_at",
+    "train": "micro_batch_size recompute compile eval_every eval_at_start patience stop_at skip_steps "
+    "skip_spikes rollback",
     "optimizer": "offload",
     "distributed": "dp_shard dp_replicate tp pp cp ep edp_shard sequence_parallel loss_parallel pp_schedule "
     "pp_stages_per_rank pp_split reshard_after_forward timeout_sec device backend",
     "checkpoint": "dir every every_minutes keep milestones keep_every keep_best keep_before_decay "
-    "branch_optimizer allow_changes grace_sec",
+    "branch_mode branch_optimizer allow_changes grace_sec",
     "code": "callbacks trackers path",
 }
 FREE_SECTIONS = {"run", "log", "profile", "samples", "export", "slurm"}

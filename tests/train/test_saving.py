@@ -52,6 +52,8 @@ def run(folder, last_step, losses=None, identity=None, **settings):
     with holding(folder, **settings) as (config, runtime), BackgroundWriter(runtime) as writer:
         start, identity = find_start(config, runtime, identity or {})
         saver = Saver(config, writer, 20, identity, start.checkpoint if start and start.resumed else None)
+        if start:
+            start.checkpoint.release()
         for step in range(start.checkpoint.step + 1 if start else 1, last_step + 1):
             loss = (losses or {}).get(step)
             if saver.retention.due(step, eval_loss=loss):
@@ -223,7 +225,7 @@ def start_as_if_on_two_hosts(folder):
         store.list_checkpoints = lambda *_, **__: []
     with holding(folder) as (config, runtime):
         step = find_start(config, runtime, {})[0].checkpoint.step
-        with pytest.raises(InputError, match=r"Rank 1 was started with other settings.*\n  lr: was 0, is 1"):
+        with pytest.raises(InputError, match=r"Rank 1 on .* with other settings.*\n  lr: 1 against 0"):
             find_start(config, runtime, {"lr": rank})
     return step
 

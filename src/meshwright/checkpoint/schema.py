@@ -21,6 +21,18 @@ class AnyState:
     step: NonNegativeInt
 
 
+@dataclass
+class CourseState:
+    """What `train.skip_spikes` and `train.rollback` decide from."""
+
+    recent: list[tuple[float, float]] = field(default_factory=list)
+    """The loss and the gradient norm of the last ordinary steps."""
+    streak: int = 0
+    """How many steps in a row were not ordinary."""
+    passed: list[tuple[int, int]] = field(default_factory=list)
+    """For each rollback, the first and the last step that it passes over."""
+
+
 @dataclass(frozen=True)
 class TrainerState(AnyState):
     config: dict[str, Any]
@@ -40,6 +52,9 @@ class TrainerState(AnyState):
     lowest_loss: float | None = None
     stale_evaluations: int = 0
     """What `train.patience` has counted."""
+    mixture: tuple[tuple[float, ...], tuple[NonNegativeInt, ...]] | None = None
+    """The weights of the last step's sources, and the position from which they have held."""
+    course: CourseState = field(default_factory=CourseState)
 
     def setting(self, section: str, key: str) -> Any:
         try:

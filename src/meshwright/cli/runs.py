@@ -96,12 +96,17 @@ def export(
     ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Add LoRA adapters to the weights.")] = False,
     checkpoint: Annotated[str, typer.Option(help="Which of the run's: last, best or a step.")] = "last",
+    average: Annotated[
+        int, typer.Option(min=1, help="Export the mean of this many checkpoints up to that one.")
+    ] = 1,
     source: MovedSource = None,
 ) -> None:
     """Write a folder that Transformers loads, or PEFT if the run trained adapters."""
     from meshwright.export.run import export_run
 
-    export_run(run_dir, out_dir, dtype=dtype, merge=merge, checkpoint=checkpoint, source=source)
+    export_run(
+        run_dir, out_dir, dtype=dtype, merge=merge, checkpoint=checkpoint, source=source, average=average
+    )
 
 
 def report(
@@ -127,3 +132,38 @@ def checkpoints(
     from meshwright.tools.listing import print_checkpoints
 
     raise typer.Exit(0 if print_checkpoints(run_dir, verify) else 1)
+
+
+def status(run_dir: Annotated[str, typer.Argument(help="A run's folder or URL.")]) -> None:
+    """Say whether a run is alive, and how far it is."""
+    from meshwright.tools.status import describe_status
+
+    print(describe_status(run_dir))
+
+
+def replay(
+    run_dir: Annotated[str, typer.Argument(help="A run's folder or URL.")],
+    step: Annotated[int, typer.Option(min=1, help="The step to take again.")],
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    data_only: Annotated[bool, typer.Option("--data-only", help="Only list the step's rows.")] = False,
+) -> None:
+    """Take a step of a run again, in any layout, and show its rows. Exits 1 if it differs from the log."""
+    from meshwright.cli.jobs import checked_for_ranks
+    from meshwright.launch.local import launch
+    from meshwright.runtime.device import device_type
+    from meshwright.tools.replay import run, show
+    from meshwright.tools.replay.job import open_replay
+
+    if data_only and nproc is not None:
+        raise InputError("--nproc would have no effect with --data-only.")
+    job = open_replay(run_dir, step, overrides or ())
+    if data_only:
+        show.print_rows(run.list_rows(job))
+        return
+    if nproc is None or nproc == 1:
+        found = run.replay_step(job)
+    else:
+        checked_for_ranks(job.config, nproc)
+        found = launch(run.replay_step, nproc, job, device=device_type(job.config.distributed.device))[0]
+    raise typer.Exit(int(show.print_findings(job, found)))

@@ -1,6 +1,6 @@
 """The `[checkpoint]` section."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -28,6 +28,8 @@ class CheckpointConfig(Section):
     """Under the `wsd` schedule, save and keep the last step before the decay."""
     branch_from: str | None = Field(None, min_length=1)
     """A checkpoint, or a run's folder or URL for its newest, whose weights a new run starts from."""
+    branch_mode: Literal["restart", "continue"] = "restart"
+    """A branch begins at step 0, or continues with its parent's step, tokens and place in the data."""
     branch_optimizer: bool = True
     """Take the optimizer's state from `branch_from` too."""
     allow_changes: bool = False
@@ -39,4 +41,6 @@ class CheckpointConfig(Section):
     def _branch_is_named(self) -> Self:
         if not self.branch_optimizer and self.branch_from is None:
             raise ValueError("branch_optimizer=false needs branch_from")
+        if self.branch_mode == "continue" and self.branch_from is None:
+            raise ValueError("branch_mode=continue needs branch_from")
         return self

@@ -13,9 +13,10 @@ from meshwright.config.log import LogConfig, ProfileConfig
 from meshwright.config.lora import LoraConfig, Pattern
 from meshwright.config.paths import TAKES_URLS, check_url, is_url
 from meshwright.config.samples import SamplesConfig
-from meshwright.config.section import Count, Fraction, NonNegative, Number, Positive, Section, fill_defaults
+from meshwright.config.section import Count, Fraction, NonNegative, Number, Section, fill_defaults
 from meshwright.config.slurm import SlurmConfig
 from meshwright.config.task import RATES, TaskConfig
+from meshwright.config.train import TrainConfig
 
 Reference = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]
 Beta = Annotated[Number, Field(ge=0, lt=1)]
@@ -68,48 +69,6 @@ class ModelConfig(Section):
         if isinstance(value, dict):
             return {key: item if key == "id2label" else cls._read_words(item) for key, item in value.items()}
         return _WORDS.get(value.lower(), value) if isinstance(value, str) else value
-
-
-class TrainConfig(Section):
-    """The length and the batches of the run."""
-
-    seed: Count = 0
-    """Decides the initial weights, the data order and dropout."""
-    steps: Positive | None = None
-    """Length in steps. Give one of `steps`, `epochs` and `tokens`; the default is one epoch."""
-    epochs: Annotated[Number, Field(gt=0)] | None = None
-    """Length in passes over the data. The last step takes the sequences that are left."""
-    tokens: Positive | None = None
-    """Length in tokens, rounded up to whole steps at the data's mean tokens a sequence."""
-    global_batch_size: Annotated[Positive, Field(le=2**24)] = 32
-    """Sequences a step, whatever the layout. For `dpo`, `kto` and `reward`: rows, of which a pair is one."""
-    micro_batch_size: Positive = 4
-    """The most of those that a rank runs at once."""
-    max_grad_norm: NonNegative = 1.0
-    """Gradients are scaled down to this norm. 0 turns clipping off."""
-    recompute: Literal["none", "selective", "full"] = "none"
-    """What backward computes again instead of keeping: `selective` keeps products and collectives."""
-    compile: bool | Literal["auto"] = "auto"
-    """Compile each block and the loss. `auto`: on accelerators only. On CPU it needs a C++ compiler."""
-    float8: Literal["tensorwise", "rowwise"] | None = None
-    """Run the blocks' projections in float8, with one scale a tensor or a row. Needs torchao."""
-    eval_every: Count = 100
-    """Steps between evaluations. One also follows the last step; 0 leaves only that one."""
-    eval_at_start: bool = False
-    """Also evaluate before the first step, and log that as step 0."""
-    patience: Positive | None = None
-    """Finish after this many evaluations in a row that do not lower `eval/loss`."""
-    stop_at: Positive | None = None
-    """Save and exit 0 after this step. The schedule still spans the whole run."""
-
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        given = [name for name in ("steps", "epochs", "tokens") if getattr(self, name) is not None]
-        if len(given) > 1:
-            raise ValueError(f"{' and '.join(given)} each set the run's length; give one")
-        if self.patience and not self.eval_every:
-            raise ValueError("patience would have no effect with eval_every=0")
-        return self
 
 
 class ParameterGroup(Section):
@@ -237,7 +196,7 @@ class Config(Section):
             data = self.data.model_copy()
             fill_defaults(data, {"pack": self.task.name in ("language", "distill")})
             fill_defaults(self, {"data": data})
-        if self.task.name == "kto" and self.train.global_batch_size == 1:
+        if self.task.name == "kto" and any(size == 1 for _, size in self.train.batch_sizes()):
             raise ValueError("kto compares rows of a batch, so train.global_batch_size must be 2 or more")
         return self
 
@@ -251,9 +210,12 @@ class Config(Section):
             "model.save_frozen cannot save quantised weights": model.quantize and model.save_frozen,
             "model.new_tokens must be a first id above 0 and a later one": model.new_tokens
             and not 0 < model.new_tokens[0] < model.new_tokens[1],
+            "train.rollback needs checkpoint.keep of 2 or more, and regular saves": self.train.rollback
+            and (self.checkpoint.keep < 2 or not (self.checkpoint.every or self.checkpoint.every_minutes)),
             "lora.init_from and checkpoint.branch_from each give the first weights; give one": lora
             and lora.init_from
-            and self.checkpoint.branch_from,
+            and self.checkpoint.branch_from
+            and self.checkpoint.branch_mode != "continue",
         }
         for message in filter(conflicts.get, conflicts):
             raise ValueError(message)

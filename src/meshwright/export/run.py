@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from meshwright.checkpoint.home import home_of, store_of
-from meshwright.checkpoint.schema import MODEL
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint
 from meshwright.config import Config
 from meshwright.config.export import ExportDtype
 from meshwright.errors import InputError, list_names
+from meshwright.export.average import earlier_checkpoints, stored_weights
 from meshwright.export.choice import check_choice, choose_checkpoint
 from meshwright.export.folder import Contents, check_destination, write_folder
 from meshwright.export.formats import adapter_format, config_dtype, model_files, needs_merge
@@ -68,7 +68,7 @@ def check_export(job: Resolved) -> None:
     if config.lora and not config.export.merge:
         _adapter_format(job, model)
         if branch := config.checkpoint.branch_from:
-            _check_base_is_source(_stored(find_checkpoint(branch, checksums=False)), job, model)
+            _check_base_is_source(stored_weights(find_checkpoint(branch, checksums=False)), job, model)
     elif language:
         model_files(language, None, torch.float32)
 
@@ -83,8 +83,9 @@ def export_run(
     source: str | None = None,
     runtime: Runtime | None = None,
     resolved: Resolved | None = None,
+    average: int = 1,
 ) -> Location:
-    """Export a checkpoint, or the one of a run that `checkpoint` chooses.
+    """Export a checkpoint, or the one of a run that `checkpoint` chooses, or the mean of `average` up to it.
 
     With a `runtime` the call is collective. A caller that has resolved the job passes it as `resolved`.
     """
@@ -94,10 +95,11 @@ def export_run(
     with logging_to(None, runtime.rank):
         chosen = choose_checkpoint(path, checkpoint, runtime)
         logger.info("Exporting %s.", chosen.folder)
+        earlier = earlier_checkpoints(chosen, average, runtime)
         rounding = Rounding(getattr(torch, dtype) if dtype else None)
         with runtime.raise_on_all_ranks():
             job = resolved or reopen(str(path), chosen, source)
-            contents = _contents(job, chosen, rounding, merge)
+            contents = _contents(job, chosen, earlier, rounding, merge)
         _writer(folder)[1](folder, contents, {"run": _run_id(job.config), "step": chosen.step}, runtime)
         if (lost := rounding.lost_share(runtime)) > 0.25:
             logger.warning(
@@ -121,14 +123,20 @@ def _writer(folder: Location) -> tuple[Callable[..., None], Callable[..., None]]
     )
 
 
-def _contents(job: Resolved, checkpoint: Checkpoint, rounding: Rounding, merge: bool) -> Contents:
+def _contents(
+    job: Resolved, checkpoint: Checkpoint, earlier: list[Checkpoint], rounding: Rounding, merge: bool
+) -> Contents:
     config, provider, language = job.config, job.provider, job.language
     model = _checked_model(job, merge)
     require_same_base(provider, checkpoint)
     shapes = saved_shapes(model)
     optional = [] if checkpoint.has_frozen else _frozen(model)
     tensors = check_fit(
-        str(checkpoint.folder), _stored(checkpoint), shapes, optional, left_out_patterns(provider)
+        str(checkpoint.folder),
+        stored_weights(checkpoint, earlier),
+        shapes,
+        optional,
+        left_out_patterns(provider),
     )
     if moved := [name for name in _balancing_biases(job, model) if tensors.pop(name).whole().any()]:
         raise InputError(f"{_NO_BIAS} ({list_names(moved, 1)}); only model.balancing='bias' has one.")
@@ -221,13 +229,6 @@ def _frozen_tensors(
         name: base.get(name) or LazyTensor(shape, torch.float32, partial(make, name))
         for name, shape in shapes.items()
         if name not in stored
-    }
-
-
-def _stored(checkpoint: Checkpoint) -> dict[str, LazyTensor]:
-    return {
-        name: LazyTensor(entry.shape, entry.dtype, partial(checkpoint.read, MODEL + name))
-        for name, entry in checkpoint.under(MODEL).items()
     }
 
 

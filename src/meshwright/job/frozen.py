@@ -9,6 +9,7 @@ from meshwright.config import Config
 from meshwright.job.build import Model, build_model, without_masters
 from meshwright.job.companions import Companion, naming
 from meshwright.job.fill import fill_model, fill_rest, read_weights
+from meshwright.job.pinning import first_weights
 from meshwright.job.resolve import Resolved
 from meshwright.runtime.private import foreach_copy_
 from meshwright.runtime.session import Runtime
@@ -52,7 +53,7 @@ class _InitialCopy(FrozenModel):
 
     def fill(self) -> None:
         have, checkpoint = set[str](), None
-        if (branch := self._config.checkpoint.branch_from) is not None:
+        if (branch := first_weights(self._config)) is not None:
             checkpoint = find_checkpoint(branch, self._runtime)
             with self._runtime.raise_on_all_ranks():
                 have = read_weights(self.held, checkpoint, exact=False)
@@ -97,8 +98,9 @@ def build_frozen(wanted: Frozen, trained: Model, resolved: Resolved, runtime: Ru
 
 def reference_origin(resolved: Resolved, runtime: Runtime) -> str | None:
     """If the initial weights are a reference and come from a checkpoint, what tells it from any other."""
-    branch = resolved.config.checkpoint.branch_from
-    if branch is None or Frozen() not in [run.model for run in resolved.task.forward_passes().values()]:
+    if Frozen() not in [run.model for run in resolved.task.forward_passes().values()]:
+        return None
+    if (branch := first_weights(resolved.config)) is None:
         return None
     checkpoint = find_checkpoint(branch, runtime, checksums=False)
     return f"step {checkpoint.step}, saved at {checkpoint.run.time}"

@@ -10,14 +10,14 @@ import torch
 
 from meshwright.checkpoint.store import Checkpoint
 from meshwright.config import Config
-from meshwright.job.pinning import recorded_implementation
+from meshwright.job.pinning import FIRST_WEIGHTS, first_weights, recorded_implementation
 from meshwright.job.resolve import Resolved
 from meshwright.runtime.device import compute_dtype
 
 Identity = dict[str, Any]
 
 SETTINGS = {
-    "train": ("seed", "global_batch_size", "max_grad_norm", "float8"),
+    "train": ("seed", "global_batch_size", "max_grad_norm", "float8", "phases"),
     "data": ("seq_len", "pack", "shuffle"),
     "distributed": ("param_dtype", "reduce_dtype"),
     "code": ("model", "task", "data", "optimizer", "schedule"),
@@ -38,7 +38,7 @@ GROUP_SETTINGS = ("match", "lr", "weight_decay")
 """The keys of each entry of `optimizer.groups`."""
 LATER_KEYS: Identity = {
     **{f"task.{key}": None for key in SETTINGS["task"]},
-    **{"task.name": "language", "model.new_tokens": None, "model.quantize": None},
+    **{"task.name": "language", "model.new_tokens": None, "model.quantize": None, "train.phases": []},
     **{"lora.rslora": False, "lora.dropout": 0.0, "lora.train_tokens": []},
 }
 """Each key that the first release did not record, with the value that describes the runs made without it.
@@ -65,6 +65,8 @@ def identity(resolved: Resolved, dtype: torch.dtype, reference_origin: str | Non
     if resolved.code.model is None and resolved.language:
         values[_IMPLEMENTATION] = resolved.language.implementation
     values["checkpoint.branch_from, the reference model"] = reference_origin
+    if reference_origin and resolved.config.checkpoint.branch_mode == "continue":
+        values[FIRST_WEIGHTS] = first_weights(resolved.config)
     values["lora.init_from"] = resolved.adapter and resolved.adapter.identity
     for companion in resolved.companions.values():
         values |= companion.identity

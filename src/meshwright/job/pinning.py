@@ -8,6 +8,7 @@ from meshwright.checkpoint.folders import list_checkpoints, storage_of
 from meshwright.checkpoint.home import home_of
 from meshwright.checkpoint.manifest import Damaged, Pruned, read_manifest
 from meshwright.checkpoint.schema import TrainerState, trainer_state
+from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config import Config, load_config
 from meshwright.errors import InputError
 from meshwright.job.adapter import with_adapter
@@ -19,6 +20,7 @@ from meshwright.weights.adapter import Adapter
 from meshwright.weights.source import Source, open_source
 
 logger = logging.getLogger(__name__)
+FIRST_WEIGHTS = "checkpoint.branch_from, of the first parent"
 
 
 def pin_source(config: Config) -> tuple[Config, Source | None]:
@@ -63,6 +65,18 @@ def began_without_new_tokens(config: Config) -> bool:
     """Whether the job is that of a run, here or stored elsewhere, whose source did not grow."""
     recorded, _ = _newest_record(home_of(config))
     return not recorded.get("model.new_tokens") if recorded else config.model.files is not None
+
+
+def first_weights(config: Config) -> str | None:
+    """The checkpoint whose weights the run began with. A branch that continues began as its parent did."""
+    branch = config.checkpoint.branch_from
+    if branch is None or config.checkpoint.branch_mode != "continue":
+        return branch
+    if recorded := _newest_record(home_of(config))[0]:
+        return recorded.get(FIRST_WEIGHTS)
+    parent = find_checkpoint(branch, checksums=False)
+    has_continued = parent.trainer and parent.trainer.config["checkpoint"].get("branch_mode") == "continue"
+    return parent.run.identity.get(FIRST_WEIGHTS if has_continued else "checkpoint.branch_from")
 
 
 def _earlier(config: Config) -> Config:

@@ -58,6 +58,7 @@ class Resolved:
     dropout: bool = True
     adapter: Adapter | None = None
     """That of `lora.init_from`."""
+    keeps_details: bool = False
 
     @property
     def language(self) -> LanguageModelProvider | None:
@@ -67,6 +68,10 @@ class Resolved:
     def with_model_options(self, **changes: Any) -> "Resolved":
         """Change a language model's `ModelOptions`. A user's own model has none, and stays as it is."""
         return replace(self, provider=self.language.with_options(**changes)) if self.language else self
+
+    def with_token_losses(self) -> "Resolved":
+        """Have each step keep the loss of each row, and of each token if the model can tell."""
+        return replace(self.with_model_options(by_token=True), keeps_details=True)
 
     def without_dropout(self) -> "Resolved":
         return replace(self.with_model_options(dropout=False), dropout=False)
@@ -148,6 +153,8 @@ def resolve(
         companions,
         adapter=adapter,
     )
+    _check_steps(config, datasets, resolved.total_steps)
+    resolved = resolved.with_token_losses() if len(datasets.sources) > 1 else resolved
     return resolved if task.traits.dropout else resolved.without_dropout()
 
 
@@ -288,18 +295,30 @@ def _check_fit(config: Config, provider: LanguageModelProvider, needed: int) -> 
 
 def _length(config: Config, datasets: Datasets) -> tuple[int, int]:
     """The run's steps and samples."""
-    train, size = config.train, config.train.global_batch_size
+    train = config.train
     if not datasets.sources:
         return 0, 0
     if train.steps is not None:
-        return train.steps, train.steps * size
+        return train.steps, train.samples_in(train.steps)
     if train.tokens is not None:
         if datasets.corpus is None:
             raise InputError("train.tokens needs the built-in data; give train.steps or train.epochs.")
         pairs = zip(datasets.corpus.train, datasets.weights, strict=True)
-        steps = math.ceil(train.tokens / size / sum(w * s.stats.tokens / len(s) for s, w in pairs) - 1e-9)
-        return max(steps, 1), max(steps, 1) * size
+        steps = train.steps_for(train.tokens / sum(w * s.stats.tokens / len(s) for s, w in pairs))
+        return steps, train.samples_in(steps)
     if datasets.has_iterable:
         raise InputError("An iterable dataset has no length, so the run needs train.steps.")
     samples = math.ceil((train.epochs or 1) * sum(map(len, datasets.sources)) - 1e-9) or 1
-    return -(-samples // size), samples
+    return train.steps_for(samples), samples
+
+
+def _check_steps(config: Config, datasets: Datasets, total_steps: int) -> None:
+    train, sources = config.train, len(datasets.sources)
+    for phase in train.phases if sources else ():
+        if phase.weights and len(phase.weights) != sources:
+            raise InputError(
+                f"The phase of step {phase.step} needs a weight for each of the {sources} sources."
+            )
+    for key, steps in {"phases": [p.step for p in train.phases], "skip_steps": train.skip_steps}.items():
+        if sources and max(steps, default=0) > total_steps:
+            raise InputError(f"train.{key} has step {max(steps)}, beyond the run's {total_steps} steps.")

@@ -1,4 +1,4 @@
-"""`events.jsonl`: when a run started, resumed and saved. It outlasts the checkpoints that are pruned."""
+"""`events.jsonl`: when a run started, resumed, saved and passed over steps. It outlasts pruning."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ from meshwright.errors import InputError, check_version
 logger = logging.getLogger(__name__)
 FILE = "events.jsonl"
 VERSION = 1
-Kind = Literal["start", "checkpoint"]
+Kind = Literal["start", "checkpoint", "skip", "rollback"]
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,16 @@ class Event:
     step: int
     """The steps taken before the event. A start at a step above 0 is a resume."""
     layout: str
+    text: str = ""
+    """What a `skip` or a `rollback` did, and why."""
+    total_steps: int | None = None
+    """The run's length at a `start`."""
 
 
 def record_event(run_dir: Path, event: Event) -> None:
     """Append an event. Only one rank calls this, and a failed write only warns."""
-    line = json.dumps({"format_version": VERSION, **vars(event), "time": time.time()}).encode() + b"\n"
+    values = {key: value for key, value in vars(event).items() if value not in (None, "")}
+    line = json.dumps({"format_version": VERSION, **values, "time": time.time()}).encode() + b"\n"
     try:
         with (run_dir / FILE).open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
@@ -42,7 +47,8 @@ def read_events(run_dir: Path) -> list[Event]:
         try:
             values = json.loads(line)
             check_version(path, values["format_version"], VERSION)
-            event = Event(values["kind"], int(values["step"]), values["layout"])
+            text, total = str(values.get("text", "")), int(values.get("total_steps", 0)) or None
+            event = Event(values["kind"], int(values["step"]), values["layout"], text, total)
         except InputError:
             raise
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError):

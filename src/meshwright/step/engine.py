@@ -1,18 +1,18 @@
 """An assembled job on one rank: the model, the task, the data and the optimizers, and one step of them."""
 
 import logging
-import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from meshwright.config.batches import plan_batches
+from meshwright.config import DistributedConfig
+from meshwright.config.batches import BatchPlan, plan_batches
+from meshwright.config.train import TrainConfig
 from meshwright.data.batches.datasets import Datasets
-from meshwright.data.batches.loader import Batch, Loader, map_batch, training_indices
-from meshwright.data.batches.order import DataOrder, Position
+from meshwright.data.batches.loader import Batch, Loader, MicroBatch, map_batch
 from meshwright.errors import InputError
 from meshwright.job.build import build_model
 from meshwright.job.resolve import Resolved
@@ -21,30 +21,16 @@ from meshwright.optim.norm import sum_of_squares
 from meshwright.optim.optimizers import Optimizers
 from meshwright.parallel.parameters import gradient_of
 from meshwright.runtime.session import Runtime
+from meshwright.step.course import Course
 from meshwright.step.executor import Executor, MakePipeline, real_pipeline
 from meshwright.step.passes import Passes
+from meshwright.step.progress import Progress, indices_from
+from meshwright.step.sources import source_metrics, source_names, sums_by_source
 from meshwright.step.task_calls import Outcome, TaskCalls
 from meshwright.step.totals import DeviceTotals, Totals
 from meshwright.tasks.task import Context, Mode, Task
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Progress:
-    """How far a run is. With the weights and the optimizer's state, it is all that a resume needs."""
-
-    position: Position
-    step: int = 0
-    tokens: int = 0
-    lowest_loss: float | None = None
-    stale_evaluations: int = 0
-    """How many evaluations in a row have not gone below the lowest held-out loss."""
-
-    def note_evaluation(self, loss: float) -> None:
-        is_lower = math.isfinite(loss) and (self.lowest_loss is None or loss < self.lowest_loss)
-        self.lowest_loss = loss if is_lower else self.lowest_loss
-        self.stale_evaluations = 0 if is_lower else self.stale_evaluations + 1
 
 
 class Engine:
@@ -56,7 +42,7 @@ class Engine:
         self.resolved, self.config, self.runtime = resolved, resolved.config, runtime
         code, train = resolved.code, self.config.train
         self.task: Task = resolved.task
-        self.plan = plan_batches(train.global_batch_size, train.micro_batch_size, runtime.layout)
+        self.plan = plan_of(train, runtime.layout, None)
         self.model = build_model(resolved, runtime)
         with runtime.raise_on_all_ranks():
             stages = self.model.weights.trainable_by_stage
@@ -68,24 +54,28 @@ class Engine:
         self.metrics = MetricSet(self.task.metrics(), runtime.device)
         self._buffers_before: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.progress = Progress((0,) * len(resolved.datasets.sources))
+        self.details: list[tuple[MicroBatch, torch.Tensor, torch.Tensor]] = []
+        """Those of the last step's `Outcome`."""
+        corpus = resolved.datasets.corpus
+        self._sources = source_names([source.name for source in corpus.train] if corpus else [])
+
+    @property
+    def course(self) -> Course:
+        return Course(self.config.train, self.progress.course)
 
     def batches(self, last_step: int) -> Iterator[Batch]:
         """The batches of the steps from the next one to `last_step`."""
-        datasets, train = self.resolved.datasets, self.config.train
-        shuffle = self.config.data.shuffle and not datasets.has_iterable
-        order = DataOrder([len(source) for source in datasets.sources], datasets.weights, train.seed, shuffle)
-        sizes = (
-            min(train.global_batch_size, self.resolved.total_samples - done * train.global_batch_size)
-            for done in range(self.progress.step, last_step)
+        datasets, indices = (
+            self.resolved.datasets,
+            indices_from(replace(self.progress), self.resolved, last_step),
         )
-        indices = training_indices(order, self.progress.position, sizes)
         return self.loader(datasets, datasets.sources).batches(indices)
 
     def loader(self, datasets: Datasets, sources: Sequence[Any]) -> Loader:
         return Loader(
             datasets,
             sources,
-            self.plan,
+            partial(plan_of, self.config.train, self.runtime.layout),
             self.runtime.mesh.dp.rank,
             self.config.train.seed,
             self.runtime.device,
@@ -97,7 +87,9 @@ class Engine:
         whole = Context(
             step, self.resolved.total_steps, mode, self.runtime, metrics.tree, batch.data, batch.real
         )
-        calls = TaskCalls(self.task, self.model, batch, whole, metrics, self.config.train.seed)
+        calls = TaskCalls(
+            self.task, self.model, batch, whole, metrics, self.config.train.seed, self.resolved.keeps_details
+        )
         count = len(batch.micro_batches)
         with torch.set_grad_enabled(mode == "train"):
             calls.before_batch()
@@ -112,7 +104,7 @@ class Engine:
 
     def _shapes(self, batch: Batch) -> tuple[Any, ...]:
         """The key of a pipeline's schedule. Ranks that share FSDP units must build a new one together."""
-        shapes: list[Any] = []
+        shapes: list[Any] = [batch.micro_batches[0].size]
         map_batch(lambda tensor: shapes.append((tensor.shape[1:], tensor.dtype)), batch.data)
         if self.resolved.datasets.corpus is not None:
             return tuple(shapes)
@@ -126,6 +118,13 @@ class Engine:
         ]
         outcome = self.run(batch, step, "train", self.metrics)
         weights.collect_gradients()
+        self.details, sources = outcome.details, None
+        if len(self._sources) > 1:
+            sources = sums_by_source(outcome, batch, [s for s, _ in batch.indices.picks], len(self._sources))
+        if self.progress.mixture not in (None, batch.indices.mixture) or any(
+            p.step == step for p in self.config.train.phases
+        ):
+            self.course.forget()
         is_logged = step % self.config.log.every == 0 or step == self.resolved.total_steps
         return DeviceTotals(
             runtime,
@@ -136,6 +135,8 @@ class Engine:
             flags=flags(),
             counts=self.model.provider.count_step(list(self.model.stages.values()), runtime),
             metrics=self.metrics.reduce(runtime.mesh.world.group) if is_logged else None,
+            sources=sources,
+            limits=self.course.limits(step),
         )
 
     def update(self, totals: DeviceTotals) -> None:
@@ -155,8 +156,8 @@ class Engine:
         """Move on to the next step, and return this one's line of metrics."""
         progress, provider, applied = self.progress, self.model.provider, totals.is_applied
         progress.step, progress.position = progress.step + 1, batch.indices.position
-        progress.tokens += totals.tokens
-        for buffer, before in () if totals.is_finite else self._buffers_before:
+        progress.tokens, progress.mixture = progress.tokens + totals.tokens, batch.indices.mixture
+        for buffer, before in () if totals.is_finite and not totals.is_passed else self._buffers_before:
             buffer.copy_(before)  # A running mean that took in a NaN would keep it for good.
 
         record: dict[str, Any] = {"step": progress.step, "loss": totals.loss, "grad_norm": totals.grad_norm}
@@ -166,10 +167,10 @@ class Engine:
         if not applied:
             self.optimizers.forget_step()
             record["skipped"] = 1
-            cause = (
-                "the batch has nothing to learn from" if totals.is_finite else "the gradient is not finite"
-            )
+            cause = self.why_skipped(totals)
             logger.warning("Step %d is skipped: %s. It held %s.", progress.step, cause, self._contents(batch))
+        if totals.sources is not None:
+            record |= source_metrics(totals.sources, self._sources)
         stages = list(self.model.stages.values())
         extra = dict(provider.after_step(stages, self.runtime, applied))
         if totals.counts is not None:
@@ -178,6 +179,14 @@ class Engine:
             extra |= self.metrics.compute(totals.metrics)
             self.metrics.reset()
         return merged(record, extra)
+
+    def why_skipped(self, totals: Totals) -> str:
+        """Of the step that was just finished."""
+        if planned := self.course.planned(self.progress.step):
+            return planned
+        if totals.is_passed:
+            return f"its loss of {totals.loss:.4g} or its gradient norm of {totals.grad_norm:.4g} is a spike"
+        return "the batch has nothing to learn from" if totals.is_finite else "the gradient is not finite"
 
     def _contents(self, batch: Batch) -> str:
         by_source: dict[int, list[int]] = {}
@@ -188,6 +197,10 @@ class Engine:
             f"sequences {indices} of {getattr(sources[source], 'name', 'the dataset')}"
             for source, indices in by_source.items()
         )
+
+
+def plan_of(train: TrainConfig, layout: DistributedConfig, size: int | None) -> BatchPlan:
+    return plan_batches(size or train.global_batch_size, train.micro_batch_size, layout)
 
 
 def merged(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from meshwright.guards.failures import PeerRaised
 from meshwright.observe.metrics import MetricSet
 from meshwright.runtime.session import Runtime
 from meshwright.step.engine import Engine, merged
+from meshwright.step.sources import source_metrics, source_names, sums_by_source
 from meshwright.step.totals import LossSums
 
 
@@ -24,6 +25,8 @@ def evaluate(engine: Engine, interrupts: Callable[[], bool] = lambda: False) -> 
     for name, dataset in engine.resolved.datasets.eval.items():
         metrics, sums = MetricSet(engine.task.metrics(), runtime.device), LossSums.zeros(runtime.device)
         batches, failure = _in_order(engine, engine.resolved.datasets, dataset), None
+        parts = source_names(dataset.part_names) if engine.resolved.datasets.corpus else []
+        by_source = torch.zeros(3, len(parts), dtype=torch.float64, device=runtime.device)
         while True:
             batch = None
             try:
@@ -37,9 +40,14 @@ def evaluate(engine: Engine, interrupts: Callable[[], bool] = lambda: False) -> 
                 return None
             outcome = engine.run(batch, engine.progress.step, "evaluate", metrics)
             sums, failure = sums + outcome.sums, outcome.failure
+            if len(parts) > 1:
+                sources = [dataset.locate(index)[0] for _, index in batch.indices.picks]
+                by_source += sums_by_source(outcome, batch, sources, len(parts))
         of_sets.append(runtime.all_reduce(sums, "sum").cpu())
         found = metrics.compute(metrics.reduce(runtime.mesh.world.group).cpu())
         found = merged({"loss": LossSums(*of_sets[-1]).mean()}, found)
+        if len(parts) > 1:
+            found = merged(found, source_metrics(runtime.all_reduce(by_source, "sum").cpu(), parts))
         values |= {f"eval/{name}/{key}" if name else f"eval/{key}": value for key, value in found.items()}
     return {"eval/loss": LossSums(*torch.stack(of_sets).sum(0)).mean(), **values} if values else {}
 

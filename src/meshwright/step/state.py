@@ -14,7 +14,8 @@ from meshwright.job.fill import fill_rest, keyed, read_weights, require_same_sca
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
-from meshwright.step.engine import Engine, Progress
+from meshwright.step.engine import Engine
+from meshwright.step.progress import progress_of
 from meshwright.step.task_calls import reports_loss
 
 logger = logging.getLogger(__name__)
@@ -27,9 +28,11 @@ class Start:
 
     checkpoint: Checkpoint
     resumed: bool
-    """False for a branch from another run, which begins at step 0."""
+    """False for a branch from another run, which has a history of its own."""
     optimizer: bool
     """Whether to load the optimizer's state."""
+    continues: bool = False
+    """Whether a branch goes on from the checkpoint's step, and not from step 0."""
 
 
 def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], TrainerState]:
@@ -56,6 +59,8 @@ def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], TrainerStat
         packed=packed,
         lowest_loss=engine.progress.lowest_loss,
         stale_evaluations=engine.progress.stale_evaluations,
+        mixture=engine.progress.mixture,
+        course=engine.progress.course,
     )
 
 
@@ -69,7 +74,7 @@ def restore(engine: Engine, start: Start | None) -> None:
                 require_same_scale(engine.config, start.checkpoint)
             if start.optimizer:
                 _read_optimizer(engine, start.checkpoint)
-            if start.resumed and start.checkpoint.trainer:
+            if (start.resumed or start.continues) and start.checkpoint.trainer:
                 _read_progress(engine, start.checkpoint.trainer, start.checkpoint)
     fill_rest(
         engine.model, engine.config.train.seed, engine.runtime, have, start.checkpoint if start else None
@@ -128,9 +133,7 @@ def _read_optimizer(engine: Engine, checkpoint: Checkpoint) -> None:
 
 
 def _read_progress(engine: Engine, state: TrainerState, checkpoint: Checkpoint) -> None:
-    sources = len(engine.progress.position)
-    position = (*state.position, *[0] * sources)[:sources]  # With `allow_changes` the sources may differ.
-    engine.progress = Progress(position, state.step, state.tokens, state.lowest_loss, state.stale_evaluations)
+    engine.progress = progress_of(checkpoint, len(engine.progress.position))
     saved = unpack(TaskState, state.packed, checkpoint)
     engine.task.load_state_dict(map_tensors(lambda tensor: tensor.to(engine.runtime.device), saved.task))
     if engine.runtime.is_main_process and saved.metrics.shape == engine.metrics.buffer.shape:

@@ -16,7 +16,7 @@ from meshwright.runtime.seeds import seed_torch
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.transfer import upload
 from meshwright.step.totals import LossSums
-from meshwright.step.weighing import weigh
+from meshwright.step.weighing import terms_of, weigh
 from meshwright.tasks.task import Context, Loss, Pass, Task
 
 
@@ -35,6 +35,9 @@ class Outcome:
     tokens: int = 0
     predictions: list[tuple[int, Any]] = field(default_factory=list)
     """Each sample's place in the global batch, and its output."""
+    row_tokens: Tensor | None = None
+    details: list[tuple[MicroBatch, Tensor, Tensor]] = field(default_factory=list)
+    """Each micro-batch's `terms_of`, if they are wanted."""
     failure: Exception | None = None
     """What a task's loss raised in an evaluation. It waits, so that the other ranks are not left waiting."""
 
@@ -43,10 +46,17 @@ class TaskCalls:
     """It lives for one batch. An executor calls `forward`, `forward_pass` and `call_stage`."""
 
     def __init__(
-        self, task: Task, model: Model, batch: Batch, whole: Context, metrics: MetricSet, seed: int
+        self,
+        task: Task,
+        model: Model,
+        batch: Batch,
+        whole: Context,
+        metrics: MetricSet,
+        seed: int,
+        keeps_details: bool = False,
     ) -> None:
         """`whole` is the context of this rank's whole share of the batch."""
-        self._task, self._model, self._batch = task, model, batch
+        self._task, self._model, self._batch, self._keeps_details = task, model, batch, keeps_details
         self._whole, self._metrics, self._seed, self._runtime = whole, metrics, seed, whole.runtime
         self._last_stage, self._reports = whole.runtime.layout.stage_count - 1, reports_loss(whole.runtime)
         self._data = map_batch(lambda tensor: upload(tensor, self._runtime.device), batch.data)
@@ -62,7 +72,8 @@ class TaskCalls:
     def before_batch(self) -> None:
         if self._reports:
             real, tokens = self._batch.real, self._task.tokens(self._batch.data)
-            self.outcome.tokens = int(real.sum() if tokens is None else tokens[real].sum())
+            self.outcome.row_tokens = real if tokens is None else tokens * real
+            self.outcome.tokens = int(self.outcome.row_tokens.sum())
         self._enter(None, "batch")
         self._task.before_batch(self._data, self._whole)
         self._given = self._dealt(self._whole.scratch)
@@ -194,6 +205,8 @@ class TaskCalls:
         if self._reports:
             has_aux = torch.full_like(weight, loss.aux is not None)
             self.outcome.sums += torch.stack(LossSums(total, aux, weight, has_aux)).detach()
+            if self._keeps_details and (terms := terms_of(loss)):
+                self.outcome.details.append((micro_batch, *terms))
         return total + aux
 
 

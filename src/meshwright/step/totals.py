@@ -11,6 +11,7 @@ from torch import Tensor
 
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.transfer import Download, upload
+from meshwright.step.course import Limits
 
 
 class LossSums(NamedTuple):
@@ -55,6 +56,10 @@ class Totals:
     """The sum of what the provider counted."""
     metrics: Tensor | None
     """The reduced buffer of the task's metrics, in a step that logs them."""
+    sources: Tensor | None = None
+    """The `sums_by_source` of a mixture."""
+    is_passed: bool = False
+    """Whether the step is sound, and was left out only for its `Limits`."""
 
     @property
     def is_finite(self) -> bool:
@@ -75,26 +80,37 @@ class DeviceTotals:
         flags: Sequence[bool],
         counts: Tensor | None,
         metrics: Tensor | None,
+        sources: Tensor | None = None,
+        limits: Limits | None = None,
     ) -> None:
         """`losses` holds the `LossSums`. `rate` is None if this rank has no default learning rate."""
         mesh = runtime.mesh
         gives_rate = rate is not None and mesh.dp.rank == mesh.sequence.rank == 0  # One for each stage.
         known = torch.tensor([tokens, rate if gives_rate else 0, gives_rate, *flags], dtype=torch.float64)
-        counted = [] if counts is None else [counts.flatten()]
+        counted = [part.flatten() for part in (sources, counts) if part is not None]
         numbers = torch.cat([losses, squares[None], upload(known, runtime.device), *counted])
         numbers = runtime.all_reduce(numbers, "sum")
-        sizes = [len(LossSums._fields), len(_StepSums._fields), len(flags)]
-        losses, others, raised, summed = numbers.split([*sizes, len(numbers) - sum(sizes)])
+        sizes = [
+            len(LossSums._fields),
+            len(_StepSums._fields),
+            len(flags),
+            0 if sources is None else sources.numel(),
+        ]
+        losses, others, raised, by_source, summed = numbers.split([*sizes, len(numbers) - sum(sizes)])
         weight, squares = LossSums(*losses).weight, _StepSums(*others).squares
         # Ranks along tp and cp each added the same loss.
         self.scale = torch.where(weight != 0, 1 / (weight * mesh.sequence.size), 0)
         """The factor from the summed gradients to those of the mean loss, or 0 if the batch has no weight."""
         self.grad_norm = torch.where(weight != 0, squares.sqrt() * self.scale, 0)
         self.applies = self.grad_norm.isfinite() & (self.scale != 0)
+        if limits is not None:
+            loss = LossSums(*losses).loss / weight
+            self.applies &= (loss <= limits.loss) & (self.grad_norm <= limits.grad_norm)
         self._rate = rate
+        sources = None if sources is None else by_source.view(sources.shape)
         summed_counts = None if counts is None else summed.view(counts.shape)
         self._download = Download(
-            [losses, others, self.grad_norm, self.applies, raised, summed_counts, metrics]
+            [losses, others, self.grad_norm, self.applies, raised, summed_counts, metrics, sources]
         )
 
     def gradient_factor(self, max_norm: float) -> Tensor:
@@ -104,7 +120,7 @@ class DeviceTotals:
     @cached_property
     def on_host(self) -> Totals:
         """The step's one read. It waits for backward, but not for an update that was queued since."""
-        losses, others, grad_norm, applies, raised, counts, metrics = self._download.wait()
+        losses, others, grad_norm, applies, raised, counts, metrics, sources = self._download.wait()
         sums, step = LossSums(*losses), _StepSums(*others)
         return Totals(
             loss=sums.mean() if sums.weight else math.nan,
@@ -116,4 +132,6 @@ class DeviceTotals:
             flags=[count > 0 for count in raised.tolist()],
             counts=counts,
             metrics=metrics,
+            sources=sources,
+            is_passed=bool(sums.weight and grad_norm.isfinite() and not applies),
         )

@@ -39,3 +39,13 @@ def weigh(loss: Loss, real: int, size: int, saw_real: bool) -> tuple[Tensor, Ten
         weight.new_zeros(()) if loss.aux is None else weighted(loss.aux),
         weight.sum(),
     )
+
+
+def terms_of(loss: Loss) -> tuple[Tensor, Tensor] | None:
+    """Value·weight and the weight, with an entry for each row, as far as the task has told them."""
+    if loss.terms is not None:
+        return loss.terms[0].detach(), loss.terms[1].detach()
+    if loss.value.ndim == 0:
+        return None
+    weight = upload(torch.as_tensor(1 if loss.weight is None else loss.weight).detach(), loss.value.device)
+    return torch.where(weight != 0, loss.value.detach().float() * weight, 0), weight.expand_as(loss.value)

@@ -41,8 +41,13 @@ class DistillTask(LanguageTask):
         return inputs | self.comparison | {"output": output, "teacher": context.kept.get("teacher")}
 
     def loss(self, outputs: Any, batch: Any, context: Context) -> Loss:
-        total = outputs["divergence_sum"] + self.language_weight * outputs.get("loss_sum", 0)
-        loss = super().loss(outputs | {"loss_sum": total}, batch, context)
+        mixed = {
+            f"loss_{form}": outputs[f"divergence_{form}"]
+            + self.language_weight * outputs.get(f"loss_{form}", 0)
+            for form in ("sum", "by_token")
+            if f"divergence_{form}" in outputs
+        }
+        loss = super().loss(outputs | mixed, batch, context)
         for name, output in (("divergence", "divergence_sum"), ("language_loss", "loss_sum")):
             if output in outputs and loss.weight:
                 context.metrics[name].update(outputs[output] / loss.weight, loss.weight)

@@ -38,7 +38,8 @@ class LanguageTask(Task):
             targets[..., :-1] = labels[..., 1:]
             targets[..., :-1][ignored[..., 1:]] = IGNORE
         inputs["targets"][mask == 0] = IGNORE
-        context.scratch["supervised"] = (inputs["targets"] != IGNORE).sum(-1)
+        context.scratch["has_target"] = inputs["targets"] != IGNORE
+        context.scratch["supervised"] = context.scratch["has_target"].sum(-1)
         return inputs | {"output": "logprobs"} if context.mode == "predict" else inputs
 
     def loss(self, outputs: Any, batch: Any, context: Context) -> Loss:
@@ -47,7 +48,9 @@ class LanguageTask(Task):
         aux = outputs.get("aux_loss")
         if aux is not None:
             aux = aux @ upload(torch.from_numpy(supervised), aux.device).float() / max(weight, 1)
-        return Loss(outputs["loss_sum"] / max(weight, 1), weight, aux)
+        terms = outputs.get("loss_by_token")
+        terms = None if terms is None else (terms, torch.from_numpy(context.scratch["has_target"]))
+        return Loss(outputs["loss_sum"] / max(weight, 1), weight, aux, terms)
 
     def predict(self, outputs: Any, batch: Any, context: Context) -> Any:
         """Each position's log-probability of its target."""
@@ -64,8 +67,8 @@ class LogitsTask(LanguageTask):
         return batch["input_ids"].long()
 
     def loss(self, outputs: Any, batch: Any, context: Context) -> Loss:
-        total = -self.predict(outputs, batch, context).sum()
-        return super().loss({"loss_sum": total}, batch, context)
+        losses = -self.predict(outputs, batch, context)
+        return super().loss({"loss_sum": losses.sum(), "loss_by_token": losses}, batch, context)
 
     def predict(self, outputs: Any, batch: Any, context: Context) -> Any:
         logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs

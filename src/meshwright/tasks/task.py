@@ -25,6 +25,9 @@ class Loss:
     """What `value` is a mean of, such as tokens. By default each real row counts once."""
     aux: Tensor | None = None
     """A second term with the shape and weight of `value`. It is minimised too, and logged as `aux_loss`."""
+    terms: tuple[Tensor, Tensor] | None = None
+    """If `value` is one number: value·weight and the weight of each row or each position, with the rows
+    first. Only the losses of a mixture's sources and `meshwright replay` use them."""
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,12 @@ def _errors(stand_in: StandIn, seed: int, recompute: str, runtime: Runtime) -> d
     """The relative error of each gradient that is wrong on any rank."""
     columns = stand_in.rows(seed)
     rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-    train = {"global_batch_size": len(rows), "micro_batch_size": 2, "recompute": recompute, "compile": False}
+    train = {
+        "global_batch_size": len(rows),
+        "micro_batch_size": 2,
+        "recompute": recompute,
+        "compile": False,
+    }
     config = Config().replace(train=train, data={"shuffle": False, "seq_len": len(rows[0]["input_ids"])})
     engine = Engine(
         Resolved(config, stand_in.provider, None, Code(), from_user(Data(rows)), 1, len(rows)), runtime

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -21,9 +21,11 @@ from meshwright.step.engine import Engine
 from meshwright.step.evaluate import evaluate, raise_together
 from meshwright.step.sample import sample
 from meshwright.step.state import capture
+from meshwright.step.totals import Totals
 from meshwright.train.garbage import collect_garbage, collector_paused
 from meshwright.train.lock import Lease
 from meshwright.train.reporting import Reporter
+from meshwright.train.rollback import Rollback
 from meshwright.train.saving import Saver
 
 logger = logging.getLogger(__name__)
@@ -101,6 +103,8 @@ class Loop:
         with self._phase(step, "forward and backward"):
             totals = queued.on_host
             record = engine.finish_step(batch, totals)
+        guard.end_if_replaced()
+        self._steer(step, totals)
         preempted, by_time, compares_pace, has_no_data = totals.flags
         if compares_pace:
             self.pace.compare()
@@ -114,16 +118,36 @@ class Loop:
                 record |= evaluated or {}
         guard.end_if_replaced()
         record = self.reporter.write(record)
-        guard.check_step(step, totals.is_finite)
+        guard.check_step(step, totals.is_finite or bool(engine.course.planned(step)))
         stopped = self.notify("on_step", record)
         with self._phase(step, "checkpoint"), self._following_the_folder(step):
             loss = record.get("eval/loss")
-            is_due = saver.is_due(step, eval_loss=loss, by_time=by_time, skipped=not totals.is_finite)
+            is_doubtful = not totals.is_finite or self._may_roll_back
+            by_time |= (
+                bool(engine.config.train.rollback) and not saver.has_saved
+            )  # To have one to go back to.
+            is_due = saver.is_due(step, eval_loss=loss, by_time=by_time, skipped=is_doubtful)
             if is_due or preempted or stopped or step == last_step or self._has_stalled:
                 if engine.runtime.on_any_rank(self.lease.has_moved()):
                     raise RunError("The run's folder has moved.")
                 stopped |= self._save(step, loss, totals.is_finite)
         return record, preempted, stopped
+
+    @property
+    def _may_roll_back(self) -> bool:
+        return bool(self.engine.config.train.rollback and self.engine.progress.course.streak)
+
+    def _steer(self, step: int, totals: Totals) -> None:
+        """Record what was decided about the step, and raise if the run must go back."""
+        course = self.engine.course
+        for first, last in course.state.passed:
+            if step == first:
+                self.reporter.note("rollback", f"rolled back to pass over steps {first} to {last}")
+        if not totals.is_applied and not any(first <= step <= last for first, last in course.state.passed):
+            self.reporter.note("skip", f"skipped, since {self.engine.why_skipped(totals)}")
+        if steps := course.observe(step, totals.loss, totals.grad_norm, totals.is_passed):
+            self.saver.writer.wait()
+            raise Rollback(steps, course.state.passed)
 
     @contextmanager
     def _saving_on_failure(self, record: dict[str, Any]) -> Iterator[None]:
@@ -204,5 +228,5 @@ class Loop:
         self.reporter.sync()
         shards, state = capture(self.engine, self.saves_frozen)
         state = replace(state, trackers=self.reporter.trackers.state())
-        self.saver.save(step, shards, vars(state), eval_loss=eval_loss)
+        self.saver.save(step, shards, asdict(state), eval_loss=eval_loss, prunes=not self._may_roll_back)
         return self.notify("on_checkpoint", step)

@@ -16,13 +16,14 @@ from meshwright.data.progress import printable
 from meshwright.errors import RunError
 from meshwright.kernels.choose import peak_flops
 from meshwright.observe.console import StepDisplay, show_evaluation
-from meshwright.observe.events import Event, record_event
+from meshwright.observe.events import Event, Kind, record_event
 from meshwright.observe.history import History
 from meshwright.observe.samples import Sample, record_samples
 from meshwright.observe.trackers import Trackers
 from meshwright.runtime.device import peak_memory
 from meshwright.runtime.disk import write_atomically
 from meshwright.step.engine import Engine, merged
+from meshwright.train.rollback import Rollback
 
 logger = logging.getLogger(__name__)
 _UNITS = {"documents": "document", "pairs": "pair", "labelled": "row"}
@@ -125,11 +126,13 @@ class Reporter:
         with runtime.raise_on_all_ranks(), self._writing():
             if runtime.is_main_process:
                 write_atomically(self._dir / "config.toml", dump_config(engine.config).encode())
-                record_event(self._dir, Event("start", engine.progress.step, runtime.layout.describe()))
+                self.note("start", total_steps=engine.resolved.total_steps)
                 self._history = History(self._dir, engine.progress.step)
                 self._resources.callback(self._history.close)
                 self.trackers.start(engine.config, engine.progress.step)
-                self._resources.push(lambda kind, *_: self.trackers.close(failed=kind is not None))
+                self._resources.push(
+                    lambda kind, *_: self.trackers.close(failed=kind not in (None, Rollback))
+                )
                 self._display = StepDisplay(engine.progress.step, self._last_step)
                 self._resources.callback(self._display.close)
         self._tokens, self._clock = engine.progress.tokens, time.perf_counter()
@@ -181,6 +184,12 @@ class Reporter:
             self.trackers.log_samples(step, samples)
             for prompt, text in samples:
                 logger.info("%s", printable(f"step {step}  {prompt!r} -> {text!r}"))
+
+    def note(self, kind: Kind, text: str = "", total_steps: int | None = None) -> None:
+        """Record an event at the step that the run is at."""
+        step, runtime = self._engine.progress.step, self._engine.runtime
+        if runtime.is_main_process:
+            record_event(self._dir, Event(kind, step, runtime.layout.describe(), text, total_steps))
 
     def sync(self) -> None:
         if self._history is not None:

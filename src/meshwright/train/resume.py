@@ -11,6 +11,7 @@ from meshwright.config import Config
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
 from meshwright.job.identity import Identity, recorded_identity
+from meshwright.job.pinning import FIRST_WEIGHTS
 from meshwright.observe.events import read_events
 from meshwright.runtime.agreement import show
 from meshwright.runtime.session import Runtime
@@ -32,14 +33,62 @@ def find_start(config: Config, runtime: Runtime, identity: Identity) -> tuple[St
     if checkpoint := newest_whole(home := home_of(config), runtime):
         recorded = recorded_identity(checkpoint, identity, config, runtime.device)
         identity[_BRANCH] = identity[_BRANCH] or recorded.get(_BRANCH)
-        _require_unchanged(checkpoint, _differences(recorded, identity), settings.allow_changes)
+        changes, advice = _differences(recorded, identity), _after_decay(checkpoint, config, identity)
+        _require_unchanged(checkpoint, changes + advice, settings.allow_changes)
+        _require_skips_ahead(checkpoint, config)
         _set_aside_newer(home, checkpoint, runtime)
         return Start(checkpoint, resumed=True, optimizer=True), identity
     _require_never_saved(run_dir, runtime)
+    start = branch_start(config, runtime)
+    if start and start.continues:
+        parent = start.checkpoint
+        if parent.step >= identity["train.steps"]:
+            raise InputError(
+                f"{parent.folder} leaves none of the run's {identity['train.steps']} steps to take."
+            )
+        _require_skips_ahead(parent, config)
+        recorded = recorded_identity(parent, identity, config, runtime.device)
+        if changes := _differences(
+            recorded | {key: identity.get(key) for key in (_BRANCH, FIRST_WEIGHTS)}, identity
+        ):
+            logger.info(
+                "The branch differs from its parent:\n%s", changes + _after_decay(parent, config, identity)
+            )
+    return start, identity
+
+
+def branch_start(config: Config, runtime: Runtime) -> Start | None:
+    settings = config.checkpoint
     if settings.branch_from is None:
-        return None, identity
-    checkpoint = find_checkpoint(settings.branch_from, runtime)
-    return Start(checkpoint, resumed=False, optimizer=settings.branch_optimizer), identity
+        return None
+    checkpoint, continues = find_checkpoint(settings.branch_from, runtime), settings.branch_mode == "continue"
+    if continues and checkpoint.trainer is None:
+        raise InputError(f"{checkpoint.folder} is from a hand-written loop, so it has no place in the data.")
+    return Start(checkpoint, resumed=False, optimizer=settings.branch_optimizer, continues=continues)
+
+
+def _after_decay(checkpoint: Checkpoint, config: Config, identity: Identity) -> str:
+    """Advice for a `wsd` run that is made longer although its rate has decayed."""
+    stable = [int(step) for step, reasons in checkpoint.run.kept.items() if "before decay" in reasons]
+    was_shorter = checkpoint.run.identity.get("train.steps", 0) < identity["train.steps"]
+    if not (config.schedule.name == "wsd" and was_shorter and stable and checkpoint.step > max(stable)):
+        return ""
+    before = folders.checkpoint_folder(checkpoint.folder.parent.parent, max(stable))
+    return (
+        f"\nThe rate has decayed since step {max(stable)}, and would jump up. To extend the run "
+        "from before its decay, use another run.dir with "
+        f"checkpoint.branch_mode=continue checkpoint.branch_from={before}"
+    )
+
+
+def _require_skips_ahead(checkpoint: Checkpoint, config: Config) -> None:
+    earlier = checkpoint.trainer.config.get("train", {}).get("skip_steps", []) if checkpoint.trainer else []
+    for step in config.train.skip_steps:
+        if step <= checkpoint.step and step not in earlier:
+            raise InputError(
+                f"train.skip_steps has step {step}, which {checkpoint.folder} has taken. To pass over it, branch "
+                "from an earlier checkpoint with checkpoint.branch_mode=continue."
+            )
 
 
 def _require_unchanged(checkpoint: Checkpoint, changes: str, allowed: bool) -> None:

@@ -52,6 +52,10 @@ class Saver:
         self._total_steps, self._identity, self._snapshot = total_steps, identity, Snapshot()
         self._saved_step, self._saved_at = resumed.step if resumed else None, time.monotonic()
 
+    @property
+    def has_saved(self) -> bool:
+        return self._saved_step is not None
+
     def is_due(self, step: int, *, eval_loss: float | None, by_time: bool, skipped: bool) -> bool:
         """A collective call. A regular save does not wait for a store: it is made once that is free."""
         is_busy = self.writer.poll() and self._store is not None
@@ -70,7 +74,13 @@ class Saver:
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
     def save(
-        self, step: int, shards: Sequence[Shard], state: dict[str, Any], *, eval_loss: float | None = None
+        self,
+        step: int,
+        shards: Sequence[Shard],
+        state: dict[str, Any],
+        *,
+        eval_loss: float | None = None,
+        prunes: bool = True,
     ) -> None:
         """Copy the shards and return while they are written. A step that is saved already is left alone."""
         if step == self._saved_step:
@@ -84,11 +94,15 @@ class Saver:
         )
         is_last = step == self._total_steps  # Nothing is left to overlap with, so spare the memory.
         copies = shards if is_last else self._snapshot.take(shards)
-        self.writer.start(partial(self._write, step, copies, copy.deepcopy({**state, "step": step}), run))
+        self.writer.start(
+            partial(self._write, step, copies, copy.deepcopy({**state, "step": step}), run, prunes)
+        )
         if is_last:
             self.writer.wait()
 
-    def _write(self, step: int, shards: Sequence[Shard], state: dict[str, Any], run: RunRecord) -> None:
+    def _write(
+        self, step: int, shards: Sequence[Shard], state: dict[str, Any], run: RunRecord, prunes: bool
+    ) -> None:
         folder, runtime = checkpoint_folder(self._store or self._dir, step), self.writer.runtime
         write_checkpoint(
             folder,
@@ -112,7 +126,8 @@ class Saver:
             try:  # A failure here would be raised on this rank alone, and the next save makes up for it.
                 if self._store is not None:
                     upload_run(self._dir, self._store, ("events.jsonl",))
-                prune(self._store or self._dir, step, self._settings.keep, self.retention.is_kept)
+                if prunes:
+                    prune(self._store or self._dir, step, self._settings.keep, self.retention.is_kept)
             except (InputError, RunError) as error:
                 logger.warning("%s", error)
 

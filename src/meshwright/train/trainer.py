@@ -1,6 +1,7 @@
 """The trainer: a job from its config and the user's objects to a finished run."""
 
 import atexit
+import gc
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -45,10 +46,11 @@ from meshwright.step.sample import check_can_sample, sample, start_drafts
 from meshwright.step.state import Start, restore, saves_frozen, whole_weights
 from meshwright.tasks.task import Task
 from meshwright.train.check import check_layout
-from meshwright.train.lock import holding_run
+from meshwright.train.lock import Lease, holding_run
 from meshwright.train.loop import Loop, Result
 from meshwright.train.reporting import Reporter, log_opening
-from meshwright.train.resume import find_start
+from meshwright.train.resume import branch_start, find_start
+from meshwright.train.rollback import Rollback, roll_back
 from meshwright.train.saving import Saver
 
 logger = logging.getLogger(__name__)
@@ -120,47 +122,16 @@ class Trainer:
                 check_export(self._resolved)
                 chosen, prompts = self._choose_trackers(), self._check_evaluation()
             check_layout(self._resolved, runtime)
-            engine = Engine(self._resolved, runtime)
-            log_opening(engine)
-            wanted = identity(self._resolved, runtime.dtype, reference_origin(self._resolved, runtime))
-            start, recorded = find_start(config, runtime, wanted)
-            resumed = start.checkpoint if start and start.resumed else None
-            held_out = self._resolved.datasets.held_out
-            saver = Saver(
-                config, writer, total, recorded, resumed, held_out=held_out, require_lease=lease.require
-            )
-            restore(engine, start)
-            if start is not None:
-                start.checkpoint.release()
-            if resumed and resumed.run.held_out not in (None, held_out):
-                logger.warning("The held-out data has changed, so keep_best and patience start afresh.")
-                saver.retention.forget_best()
-                engine.progress.lowest_loss, engine.progress.stale_evaluations = None, 0
-            with runtime.raise_on_all_ranks():
-                if runtime.is_main_process:
-                    keep_files(self._resolved, replace=not resumed or config.checkpoint.allow_changes)
-            if start is not None:
-                logger.info("%s from %s.", "Resuming" if resumed else "Branching", start.checkpoint.folder)
-            self._engine = engine
-            trackers = Trackers(chosen, resumed.trainer.trackers if resumed and resumed.trainer else {})
-            with (
-                Reporter(engine, last_step, trackers) as reporter,
-                closing(Profiler(config, runtime)) as profiler,
-                closing(Pace(runtime)) as pace,
-            ):
-                loop = Loop(
-                    engine,
-                    saver,
-                    guard,
-                    reporter,
-                    profiler,
-                    pace,
-                    lease,
-                    saves_frozen(engine, start),
-                    self._notify,
-                    prompts,
-                )
-                result = loop.run(last_step)
+            passed: list[tuple[int, int]] = []
+            while True:
+                try:
+                    result = self._train(last_step, guard, lease, writer, chosen, prompts, passed)
+                    break
+                except Rollback as request:
+                    passed, self._engine = roll_back(request, config, runtime), None
+                gc.collect()
+                guard.phase(0, "setup")
+                guard.check_step(0, True)
             logger.info("%s at step %d of %d.", result.status.capitalize(), result.step, total)
             if result.status == "finished" and config.export.dir is not None:
                 guard.phase(result.step, "export")
@@ -170,6 +141,61 @@ class Trainer:
                 )
             self._notify("on_end", result)
         return result
+
+    def _train(
+        self,
+        last_step: int,
+        guard: Guard,
+        lease: Lease,
+        writer: BackgroundWriter,
+        chosen: list[Tracker],
+        prompts: list[str],
+        passed: list[tuple[int, int]],
+    ) -> Result:
+        """Run the loop from the newest checkpoint. `passed` is what a rollback has decided."""
+        config, runtime, total = self.config, self.runtime, self._resolved.total_steps
+        engine = Engine(self._resolved, runtime)
+        log_opening(engine)
+        wanted = identity(self._resolved, runtime.dtype, reference_origin(self._resolved, runtime))
+        start, recorded = find_start(config, runtime, wanted)
+        resumed = start.checkpoint if start and start.resumed else None
+        held_out = self._resolved.datasets.held_out
+        saver = Saver(
+            config, writer, total, recorded, resumed, held_out=held_out, require_lease=lease.require
+        )
+        restore(engine, start)
+        if start is not None:
+            start.checkpoint.release()
+        engine.progress.course.passed = passed or engine.progress.course.passed
+        if resumed and resumed.run.held_out not in (None, held_out):
+            logger.warning("The held-out data has changed, so keep_best and patience start afresh.")
+            saver.retention.forget_best()
+            engine.progress.lowest_loss, engine.progress.stale_evaluations = None, 0
+        with runtime.raise_on_all_ranks():
+            if runtime.is_main_process:
+                keep_files(self._resolved, replace=not resumed or config.checkpoint.allow_changes)
+        if start is not None:
+            logger.info("%s from %s.", "Resuming" if resumed else "Branching", start.checkpoint.folder)
+        self._engine = engine
+        trackers = Trackers(chosen, resumed.trainer.trackers if resumed and resumed.trainer else {})
+        with (
+            Reporter(engine, last_step, trackers) as reporter,
+            closing(Profiler(config, runtime)) as profiler,
+            closing(Pace(runtime)) as pace,
+        ):
+            loop = Loop(
+                engine,
+                saver,
+                guard,
+                reporter,
+                profiler,
+                pace,
+                lease,
+                saves_frozen(engine, start),
+                self._notify,
+                prompts,
+            )
+            return loop.run(last_step)
 
     def stop(self) -> None:
         """Save and end `fit` on all ranks after this step. A callback may call this on any rank."""
@@ -251,10 +277,9 @@ class Trainer:
         if self._engine is None:
             if self.runtime.all_gather_objects(bool(list_checkpoints(home := home_of(self.config))))[0]:
                 self.load(str(home))
-            elif branch := self.config.checkpoint.branch_from:
-                self._build(Start(find_checkpoint(branch, self.runtime), resumed=False, optimizer=False))
             else:
-                self._build(None)
+                start = branch_start(self.config, self.runtime)
+                self._build(start and replace(start, optimizer=False))
         assert self._engine is not None
         return self._engine
 

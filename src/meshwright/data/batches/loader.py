@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from meshwright.config.batches import BatchPlan
 from meshwright.data.batches.datasets import Datasets, IndexedIterable, seed_sample
-from meshwright.data.batches.order import DataOrder, Pick, Position
+from meshwright.data.batches.order import Mixture, Pick, Position
 from meshwright.errors import InputError
 from meshwright.runtime.transfer import pinned
 
@@ -34,6 +34,9 @@ class BatchIndices:
     """The number of samples in all earlier batches."""
     position: Position = ()
     """The position in the data order after this batch."""
+    mixture: Mixture | None = None
+    full_size: int | None = None
+    """The step's batch size, which a run's last batch may fall short of."""
 
 
 @dataclass(frozen=True)
@@ -119,13 +122,6 @@ def _map_branches(function: Callable[[Any], Any], tree: Any) -> Any:
     return tree
 
 
-def training_indices(order: DataOrder, position: Position, sizes: Iterable[int]) -> Iterator[BatchIndices]:
-    for size in sizes:
-        first = sum(position)
-        picks, position = order.take(position, size)
-        yield BatchIndices(picks, first, position)
-
-
 def sequential_indices(samples: int, size: int) -> Iterator[BatchIndices]:
     """Batches that take each sample once, in order."""
     for first in range(0, samples, size):
@@ -136,7 +132,8 @@ def sequential_indices(samples: int, size: int) -> Iterator[BatchIndices]:
 class Loader:
     datasets: Datasets
     sources: Sequence[Any]
-    plan: BatchPlan
+    plan: Callable[[int | None], BatchPlan]
+    """The plan for a batch's `full_size`."""
     rank: int
     seed: int
     device: torch.device
@@ -175,13 +172,14 @@ class Loader:
         return Batch(indices, data, parts)
 
     def __getitem__(self, indices: BatchIndices) -> Batch:
-        dealt = self.plan.deal(len(indices.picks), self.rank)
+        plan = self.plan(indices.full_size)
+        dealt = plan.deal(len(indices.picks), self.rank)
         samples = {place: self._sample(indices, place) for places in dealt for place in places}
         template = next(iter(samples.values())) if samples else self._sample(indices, 0)
         rows: list[Any] = []
         micro_batches = []
         for places in dealt:
-            size = self.plan.rows if self.plan.fixed_shape else max(len(places), 1)
+            size = plan.rows if plan.fixed_shape else max(len(places), 1)
             micro_batches.append(MicroBatch(slice(len(rows), len(rows) + size), places))
             rows += [samples[place] for place in places]
             rows += [self.datasets.filler(template) for _ in range(size - len(places))]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,12 @@ Pick = tuple[int, int]
 """A source, and a sample's index in it."""
 
 
+class Mixture(NamedTuple):
+    weights: tuple[float, ...]
+    origin: Position
+    """Where these weights began to hold."""
+
+
 @dataclass(frozen=True)
 class DataOrder:
     sizes: Sequence[int]
@@ -18,15 +25,19 @@ class DataOrder:
     """Each source's share of the samples. They sum to 1."""
     seed: int
     shuffle: bool = True
+    origin: Position = ()
+    """The shares are counted from here, so that new weights make up for nothing that came before."""
 
     def take(self, position: Position, count: int) -> tuple[list[Pick], Position]:
         """The next `count` samples, and the position after them."""
-        taken, sources = list(position), []
-        for total in range(sum(position) + 1, sum(position) + count + 1):
+        origin = self.origin or (0,) * len(position)
+        since, sources = [now - then for now, then in zip(position, origin, strict=True)], []
+        for total in range(sum(since) + 1, sum(since) + count + 1):
             # The source that is furthest behind its share.
-            source = max(range(len(taken)), key=lambda s: self.weights[s] * total - taken[s])
-            taken[source] += 1
+            source = max(range(len(since)), key=lambda s: self.weights[s] * total - since[s])
+            since[source] += 1
             sources.append(source)
+        taken = [more + then for more, then in zip(since, origin, strict=True)]
         indices = [iter(self._indices(s, position[s], taken[s])) for s in range(len(taken))]
         return [(source, next(indices[source])) for source in sources], tuple(taken)
 

@@ -1,6 +1,5 @@
 """Pairs and labelled rows as samples. Nothing is packed: a sample is one row of the file."""
 
-import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -10,7 +9,7 @@ import numpy as np
 
 from meshwright.config.data import DataConfig
 from meshwright.data.corpus.cache import ArrayWriter, EntryInfo, digest, map_array, open_entry
-from meshwright.data.corpus.sequences import PADDING, Arrays, Stats
+from meshwright.data.corpus.sequences import PADDING, Arrays, Stats, locate
 from meshwright.data.corpus.store import Store
 from meshwright.data.read.rows import IGNORE
 from meshwright.errors import InputError
@@ -126,13 +125,23 @@ class RatedRows:
     def __len__(self) -> int:
         return self.stats.documents
 
+    @property
+    def part_names(self) -> list[str]:
+        return [store.name for store, _ in self._parts]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        return locate([len(rows) for _, rows in self._parts], index)
+
+    def _row(self, index: int) -> tuple[Store, int]:
+        part, index = self.locate(index)
+        return self._parts[part][0], int(self._parts[part][1][index])
+
+    def origins(self, index: int) -> list[tuple[str, slice]]:
+        store, row = self._row(index)
+        return [(store.origin(row), slice(None))]
+
     def __getitem__(self, index: int) -> Arrays:
-        index = range(len(self))[operator.index(index)]
-        for store, rows in self._parts:  # noqa: B007
-            if index < len(rows):
-                break
-            index -= len(rows)
-        row = int(rows[index])
+        store, row = self._row(index)
         value = np.array(store.values[row * store.parts])
         arrays = [a.cut(self.seq_len, self._end_ids).arrays(self.seq_len) for a in stored_answers(store, row)]
         if len(arrays) == 1:

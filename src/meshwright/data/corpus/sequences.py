@@ -1,5 +1,6 @@
 """Fixed-length sequences over memory-mapped tokens, in any order."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -56,6 +57,17 @@ class _CutText:
         out["position_ids"][:length] = np.arange(length) - np.maximum.accumulate(begins[:length])
         return length
 
+    def spans(self, index: int) -> list[tuple[int, int]]:
+        """The first token and the length of each row, or part of one, in the sequence."""
+        start, starts = self.extent.start + index * self.seq_len, self.extent.store.token_starts
+        stop = min(start + self.seq_len, self.extent.stop)
+        edges = [
+            start,
+            *starts[starts.searchsorted(start, "right") : starts.searchsorted(stop)].tolist(),
+            stop,
+        ]
+        return [(first, end - first) for first, end in itertools.pairwise(edges)]
+
 
 class _WholeRows:
     """Sequences of whole rows, which are placed by a cached index."""
@@ -83,6 +95,9 @@ class _WholeRows:
             out["position_ids"][at : at + length] = np.arange(length)
             at += length
         return at
+
+    def spans(self, index: int) -> list[tuple[int, int]]:
+        return self._segments[self._starts[index] : self._starts[index + 1], :2].tolist()
 
 
 class Sequences:
@@ -116,12 +131,37 @@ class Sequences:
     def __len__(self) -> int:
         return sum(part.count for part in self._parts)
 
+    @property
+    def part_names(self) -> list[str]:
+        return [part.extent.store.name for part in self._parts]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Which of the extents holds a sequence, and its index there."""
+        return locate([part.count for part in self._parts], index)
+
     def __getitem__(self, index: int) -> Arrays:
-        index = range(len(self))[operator.index(index)]
-        for part in self._parts:
-            if index < part.count:
-                break
-            index -= part.count
+        part, index = self.locate(index)
         out = {key: np.full(self.seq_len, value, np.int64) for key, value in PADDING.items()}
-        out["attention_mask"][: part.fill(index, out)] = 1
+        out["attention_mask"][: self._parts[part].fill(index, out)] = 1
         return out
+
+    def origins(self, index: int) -> list[tuple[str, slice]]:
+        """The file and line of each row in a sequence, and the positions that it takes."""
+        part, index = self.locate(index)
+        store, found, at = self._parts[part].extent.store, [], 0
+        for start, length in self._parts[part].spans(index):
+            row = int(store.token_starts.searchsorted(start, "right")) - 1
+            offset = start - int(store.token_starts[row])
+            found.append(
+                (store.origin(row) + (f", from token {offset:,}" if offset else ""), slice(at, at + length))
+            )
+            at += length
+        return found
+
+
+def locate(sizes: Sequence[int], index: int) -> tuple[int, int]:
+    """The part that holds an index of parts that are joined, and the index within it."""
+    index, part = range(sum(sizes))[operator.index(index)], 0
+    while index >= sizes[part]:
+        index, part = index - sizes[part], part + 1
+    return part, index

@@ -1,5 +1,6 @@
 """From the last hidden states to the outputs that a caller asked a language model for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +35,7 @@ class Head:
     scale: float = 1
     cap: float | None = None
     """The logits are multiplied by `scale`, and then softly capped."""
+    by_token: bool = False
     kept: list[KeptLayer] = field(default_factory=list, init=False, compare=False)
     """The one copy of the layer that all distributions of a pass share. The provider ends its use."""
 
@@ -46,7 +48,33 @@ class Head:
         self, hidden: Tensor, weight: Tensor, stream: Stream, request: Request, bias: Tensor | None = None
     ) -> dict[str, Any]:
         """`hidden` is [this rank's places in the stream, hidden]. The `bias` is whole on every rank."""
-        return {name: self._output(name, hidden, weight, bias, stream, request) for name in request.outputs}
+        return self._named(request, lambda name: self._output(name, hidden, weight, bias, stream, request))
+
+    @staticmethod
+    def _named(request: Request, output: Callable[[str], Any]) -> dict[str, Any]:
+        outputs = {}
+        for name in request.outputs:
+            outputs[name] = value = output(name)
+            if name.endswith("_sum"):
+                outputs[name], terms = value
+                outputs |= {} if terms is None else {name.replace("_sum", "_by_token"): terms}
+        return outputs
+
+    def _sum(
+        self, summed: Callable[[loss.ChunkLoss], Tensor], of_chunk: loss.ChunkLoss, stream: Stream, axis: Axis
+    ) -> tuple[Tensor, Tensor | None]:
+        """The summed loss, and if they are wanted its terms, which the chunks compute anyway."""
+        if not self.by_token:
+            return sum_over(summed(of_chunk), self.mesh.cp), None
+        terms = []
+
+        def noting(logits: Tensor, chunk: slice, wanted: bool) -> tuple[Tensor, Tensor | None]:
+            values, gradient = of_chunk.function(logits, chunk, wanted)
+            terms.append(values.detach())
+            return values, gradient
+
+        total = sum_over(summed(of_chunk._replace(function=noting)), self.mesh.cp)
+        return total, self._by_row(sum_over(torch.cat([total.new_empty(0), *terms]), axis), stream)
 
     def _output(
         self, name: str, hidden: Tensor, weight: Tensor, bias: Tensor | None, stream: Stream, request: Request
@@ -77,15 +105,18 @@ class Head:
             return Distribution(picked, self.vocab_size, self.kept[0])
         if name == "divergence_sum":
             width, of_chunk = self._divergence(request, len(picked), self.vocab_size, axis)
-            return sum_over(loss.summed_loss(picked, layer.rows(0, width), of_chunk, kernels, axis), mesh.cp)
-        of_chunk = loss.cross_entropy_loss(stream.indices.targets, kernels, axis, rows.start)
+            layer = layer.rows(0, width)
+        else:
+            of_chunk = loss.cross_entropy_loss(stream.indices.targets, kernels, axis, rows.start)
         if name == "logprobs":
             return self._by_row(-loss.token_losses(picked, layer, of_chunk, kernels, axis), stream)
-        return sum_over(loss.summed_loss(picked, layer, of_chunk, kernels, axis), mesh.cp)
+        return self._sum(
+            lambda of: loss.summed_loss(picked, layer, of, kernels, axis), of_chunk, stream, axis
+        )
 
     def of_logits(self, logits: Tensor, stream: Stream, request: Request) -> dict[str, Any]:
         """The same for a model that computes its own `logits` [this rank's places, vocabulary]."""
-        return {name: self._output_of_logits(name, logits, stream, request) for name in request.outputs}
+        return self._named(request, lambda name: self._output_of_logits(name, logits, stream, request))
 
     def _output_of_logits(self, name: str, logits: Tensor, stream: Stream, request: Request) -> Any:
         if name == "logits":
@@ -97,9 +128,14 @@ class Head:
             return Distribution(picked, picked.shape[1])
         if name == "divergence_sum":
             width, of_chunk = self._divergence(request, len(picked), picked.shape[1], Axis())
-            return sum_over(loss.summed_loss_of_logits(picked[:, :width], of_chunk), self.mesh.cp)
+            return self._sum(
+                lambda of: loss.summed_loss_of_logits(picked[:, :width], of), of_chunk, stream, Axis()
+            )
         values = log_probs_of(picked, stream.indices.targets)
-        return self._by_row(values, stream) if name == "logprobs" else sum_over(-values.sum(), self.mesh.cp)
+        if name == "logprobs":
+            return self._by_row(values, stream)
+        terms = self._by_row(-values.detach(), stream) if self.by_token else None
+        return sum_over(-values.sum(), self.mesh.cp), terms
 
     def _divergence(self, request: Request, tokens: int, size: int, axis: Axis) -> tuple[int, loss.ChunkLoss]:
         """How many of this rank's logits are compared, and their loss. Ids of one model are padding."""

@@ -53,6 +53,8 @@ class ModelOptions:
     """The ids that the source does not know."""
     scores: bool = False
     """Whether one score for each token replaces the logits."""
+    by_token: bool = False
+    """Whether an output `NAME_sum` comes with `NAME_by_token`: its terms, without gradients."""
 
 
 class StandIn(NamedTuple):
@@ -159,7 +161,13 @@ class LanguageModelProvider(ModelProvider):
     def make_head(self, runtime: Runtime) -> Head:
         compiled = compiles(self.options.compile, runtime.device)
         kernels = self.options.kernels or choose_kernels(runtime.device, runtime.dtype, compiled)
-        return Head(self.vocab_size, kernels, runtime.mesh, runtime.layout.loss_parallel)
+        return Head(
+            self.vocab_size,
+            kernels,
+            runtime.mesh,
+            runtime.layout.loss_parallel,
+            by_token=self.options.by_token,
+        )
 
     def load(self, shards: Sequence[Shard], runtime: Runtime) -> Collection[str]:
         return fill(shards, self.pretrained_tensors())

@@ -251,6 +251,7 @@ def _stages_by_rank(
 
 
 def read_workload(config: Config, hardware: Hardware) -> Workload:
+    config = config.replace(train={"global_batch_size": max(size for _, size in config.train.batch_sizes())})
     work = _model_workload(config, hardware)
     if config.task.name == "language" and config.code.task is None:
         return work

@@ -26,6 +26,7 @@ MARKS = {
     "resume": ("triangle-right", "▶", 0.97),
     "layout change": ("diamond", "◆", 0.97),
     "skipped step": ("x", "✖", 0.97),
+    "rollback": ("triangle-left", "◀", 0.9),
 }
 _DASHES = ("solid", "dot", "dash", "dashdot", "longdash")
 _NOT_DRAWN = ("step", "tokens", "skipped")
@@ -45,6 +46,10 @@ def draw(runs: Sequence[ReportedRun]) -> list[Chart]:
     usual: list[tuple[str, list[str], dict[str, Any]]] = [
         ("Loss", ["loss"], {}),
         ("Evaluation loss", [key for key in keys if key.startswith("eval/") and key.endswith("/loss")], {}),
+        *(
+            (f"Each source's {name}", [k for k in keys if k.startswith("sources/") and k.endswith(name)], {})
+            for name in ("loss", "tokens")
+        ),
         ("Gradient norm", ["grad_norm"], log_scale),
         ("Learning rate", ["lr"], {"exponentformat": "e", **from_zero}),
         ("Tokens a second", ["tokens_per_s"], from_zero),
@@ -54,7 +59,8 @@ def draw(runs: Sequence[ReportedRun]) -> list[Chart]:
         ("Expert load (1 is even)", [key for key in keys if key.startswith("experts/")], from_zero),
         ("Auxiliary loss", ["aux_loss"], {}),
     ]
-    drawn = {*_NOT_DRAWN, *phases, *(key for _, members, _ in usual for key in members)}
+    held_out_sizes = [key for key in keys if key.startswith("eval/") and "/sources/" in key]
+    drawn = {*_NOT_DRAWN, *held_out_sizes, *phases, *(key for _, members, _ in usual for key in members)}
     charts = [
         Chart(title, _lines(runs, members, axis))
         for title, members, axis in usual

@@ -68,21 +68,24 @@ def read_runs(folders: Sequence[Path]) -> list[ReportedRun]:
 
 def _read_run(folder: Path, name: str) -> ReportedRun:
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    left_out, marks, layout = set(), [], ""
+    left_out, marks, layout, events = set(), [], "", read_events(folder)
+    reasons = {event.step: event.text for event in events if event.kind == "skip"}
     for record in history.read_history(folder):
         if not 0 <= (step := record["step"]) < 2**53:
             continue
         if record.get("skipped"):
-            marks.append(Mark("skipped step", step, "skipped"))
+            marks.append(Mark("skipped step", step, reasons.get(step, "skipped")))
         for key, value in record.items():
             if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
                 if key in points or len(points) < MAX_METRICS:
                     points[key].extend((step, value))
                 else:
                     left_out.add(key)
-    for event in read_events(folder):
+    for event in events:
         if event.kind == "checkpoint":
             marks.append(Mark("checkpoint", event.step, "checkpoint"))
+        elif event.kind == "rollback":
+            marks.append(Mark("rollback", event.step, event.text))
         elif event.kind == "start":
             if event.step and layout and event.layout != layout:
                 marks.append(Mark("layout change", event.step, f"from {layout} to {event.layout}"))

@@ -56,6 +56,8 @@ def shrink(config: Config, nproc: int, steps: int, folder: Path, held: Collectio
             "steps": steps,
             "epochs": None,
             "tokens": None,
+            "phases": [],
+            "skip_steps": [],
             "global_batch_size": batch,
             "micro_batch_size": rows,
         },

@@ -1,0 +1,1 @@
+"""`meshwright replay`: one step of a stored run again, in any layout."""

@@ -1,0 +1,116 @@
+"""Skipping steps, rolling back, and branches that continue."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from meshwright import LanguageTask
+from meshwright.checkpoint.folders import checkpoint_folder
+from meshwright.errors import InputError, RunError
+from meshwright.launch.local import launch
+from meshwright.observe.callbacks import Callback
+from meshwright.observe.events import read_events
+from meshwright.observe.history import read_history
+from meshwright.tools.report.runs import read_runs
+from meshwright.train.trainer import Trainer
+from tests.support import curve, stored_tensors, tiny_job, train, write_rows
+from tests.train.steering import GARBAGE, counting_job, skipped
+
+COURSES = {"skip_spikes": (6, [*GARBAGE]), "rollback": (1, [GARBAGE[0] - 1, *GARBAGE])}
+
+
+def test_a_listed_step_takes_its_batch_and_changes_nothing(tmp_path):
+    config = tiny_job(tmp_path / "run", train={"skip_steps": [3], "stop_at": 4}, checkpoint={"every": 1})
+    lines, plain = train(config), train(tiny_job(tmp_path / "plain", train={"stop_at": 4}))
+    assert skipped(lines) == [3] and curve(lines[:3]) == curve(plain[:3])
+    assert curve(lines, "tokens") == curve(plain, "tokens") and lines[3]["loss"] != plain[3]["loss"]
+    states = [stored_tensors(checkpoint_folder(tmp_path / "run", step)) for step in (2, 3)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    with pytest.raises(InputError, match=r"skip_steps has step 2, which .* has taken"):
+        train(config.replace(train={"skip_steps": [2, 3]}))
+
+
+def test_on_clean_data_neither_setting_changes_the_run(tmp_path):
+    guarded = train(counting_job(tmp_path / "guarded", train={"skip_spikes": 6, "rollback": 2}))
+    assert curve(guarded) == curve(train(counting_job(tmp_path / "plain")))
+
+
+class Kill(Callback):
+    def __init__(self, step, visit):
+        self.step, self.visits = step, visit
+
+    def on_step(self, trainer, metrics):
+        self.visits -= trainer.step == self.step
+        if not self.visits:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fit_until_killed(config, step, visit):
+    Trainer(config, callbacks=[Kill(step, visit)]).fit()
+
+
+@pytest.mark.parametrize("key", COURSES)
+def test_garbage_is_passed_over_alike_across_kills_and_layouts(tmp_path, key):
+    value, expected = COURSES[key]
+    listed = train(counting_job(tmp_path / "listed", True, train={"skip_steps": expected}))
+    config = counting_job(tmp_path, True, train={key: value})
+    with pytest.raises(RunError, match="SIGKILL"):  # With a rollback, that is after going back.
+        launch(fit_until_killed, 2, config.replace(distributed={"tp": 2}), 43, 1 + (key == "rollback"))
+    train(config.replace(train={"stop_at": 43}))
+    train(config.replace(train={"stop_at": 47}, distributed={"pp": 2}), 2)
+    lines = train(config)
+    assert skipped(lines) == expected and curve(lines, "step") == curve(listed, "step")
+    assert curve(lines, "loss") == pytest.approx(curve(listed, "loss"), rel=1e-3)
+    decided = [event.step for event in read_events(tmp_path / "run") if event.kind in ("skip", "rollback")]
+    assert decided == (expected if key == "skip_spikes" else [40, 46, 47, 48])
+    marks = [mark.kind for mark in read_runs([tmp_path / "run"])[0].marks]
+    assert (marks.count("skipped step"), marks.count("rollback")) == (len(expected), key == "rollback")
+
+
+class Overflows(LanguageTask):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def loss(self, outputs, batch, context):
+        factor = torch.inf if context.step in self.steps and context.mode == "train" else 1
+        return super().loss(outputs | {"loss_sum": outputs["loss_sum"] * factor}, batch, context)
+
+
+def test_gradients_that_stay_infinite_roll_back_a_bounded_number_of_times(tmp_path):
+    config = tiny_job(tmp_path / "run", train={"steps": 30, "rollback": 2})
+    Trainer(config, task=Overflows(range(4, 12))).fit()
+    assert skipped(read_history(tmp_path / "run")) == [*range(3, 12)]
+    with pytest.raises(RunError, match=r"has used its train.rollback=2"):
+        Trainer(config.replace(run={"dir": str(tmp_path / "hopeless")}), task=Overflows(range(4, 31))).fit()
+
+
+def fork_of(config, step, folder):
+    parent = str(checkpoint_folder(folder.parent / "parent", step))
+    return config.replace(
+        run={"dir": str(folder)}, checkpoint={"branch_from": parent, "branch_mode": "continue"}
+    )
+
+
+@pytest.mark.parametrize("task", ["language", "dpo"])
+def test_a_branch_that_continues_equals_its_parent_in_another_layout(tmp_path, task):
+    config = tiny_job(tmp_path / "parent", checkpoint={"milestones": [4]})
+    if task == "dpo":  # Its reference is the weights that the parent began with.
+        pairs = [{"prompt": f"{n} + 1 =", "chosen": f" {n + 1}", "rejected": f" {n}"} for n in range(30)]
+        data = {"train": write_rows(tmp_path / "pairs.jsonl", pairs), "eval": None}
+        config = config.replace(task={"name": task}, data=data)
+    parent, fork = train(config), fork_of(config, 4, tmp_path / "fork")
+    train(fork.replace(train={"stop_at": 7}, distributed={"pp": 2}), 2)
+    keys = "step", "tokens", "lr", "loss", "grad_norm"
+    assert curve(train(fork), *keys) == pytest.approx(curve(parent[4:], *keys), rel=1e-4)
+
+
+def test_a_finished_wsd_run_says_how_to_extend_it_and_that_is_the_longer_run(tmp_path):
+    config = tiny_job(tmp_path / "parent", schedule={"name": "wsd"})
+    train(config)
+    longer = config.replace(train={"steps": 15})
+    with pytest.raises(InputError, match=r"branch_mode=continue checkpoint.branch_from=\S*step-000008"):
+        train(longer)
+    direct = train(longer.replace(run={"dir": str(tmp_path / "direct")}))
+    assert curve(train(fork_of(longer, 8, tmp_path / "fork"))) == curve(direct[8:])
