@@ -132,7 +132,7 @@ def test_a_link_out_of_the_folder_is_not_followed(tmp_path):
         open_checkpoint(tmp_path / "saved")
 
 
-def test_a_run_gives_its_newest_whole_checkpoint_and_says_which_it_passed_over(tmp_path, caplog):
+def test_a_run_gives_its_newest_intact_checkpoint_and_says_which_it_passed_over(tmp_path, caplog):
     with pytest.raises(InputError, match="holds no checkpoint"):
         find_checkpoint(tmp_path)
     for step in (9, 999999, 1000000):
@@ -147,7 +147,7 @@ def test_the_command_lists_checkpoints_and_exits_1_on_a_damaged_one(tmp_path):
     for step in (1, 2):
         folder = write(tmp_path / f"checkpoints/step-{step:06d}", step=step)
     status, output = run_command("checkpoints", tmp_path, "--verify")
-    assert status == 0 and "step-000001" in output and "2 of 2 whole" in output
+    assert status == 0 and "step-000001" in output and "2 of 2 intact" in output
     path = folder / "rank-00000.safetensors"
     path.write_bytes(path.read_bytes()[:-1] + b"!")
     status, output = run_command("checkpoints", tmp_path, "--verify")

@@ -19,6 +19,17 @@ def _stands_for(*operators):
     return register
 
 
+@_stands_for("log_sigmoid_forward")
+def _log_sigmoid(self):
+    """On CUDA its second output is empty."""
+    return [-torch.logaddexp(-self.float(), torch.zeros(()))]
+
+
+@_stands_for("log_sigmoid_backward")
+def _log_sigmoid_backward(grad_output, self, buffer):
+    return [grad_output.float() * (-self.float()).sigmoid()]
+
+
 def _attention(query, key, value, bias, scale, grad):
     """On [..., heads, tokens, dim]. Returns the output, or for an output's `grad` the inputs' gradients."""
     group, scale = query.shape[-3] // key.shape[-3], scale or query.shape[-1] ** -0.5

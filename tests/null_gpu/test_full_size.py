@@ -71,6 +71,5 @@ def test_qlora_on_llama_8b_stays_under_16_gib_and_near_its_plan():
     job, changes = EXAMPLES / "llama3-8b-qlora.toml", ["train.global_batch_size=2"]
     figures, config = measure(job, 1, *changes), load_config(job, changes)
     planned = fullest_rank(read_workload(config, PRESETS["rtx4090"]), choice_of(config, 1))[1].total / 2**30
-    print(figures["peak_gib"], planned)
     assert (figures["peak_gib"] < 16, figures["reads"], figures["graph_breaks"]) == (True, 1, [])
     assert planned == pytest.approx(figures["peak_gib"], rel=0.1)

@@ -1,4 +1,4 @@
-"""The post-training tasks on the null GPU in bfloat16, beside float32 on the CPU."""
+"""The post-training tasks, and steering, on the null GPU in bfloat16, beside float32 on the CPU."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import meshwright as mw
 from tests.null_gpu import control
 from tests.null_gpu.support import DENSE, assert_follows, cpu_job, history, on_gpu, on_ranks
 from tests.reference import saved_model
-from tests.support import train, write_rows
+from tests.support import train, uneven_rows, write_rows
 from tests.tasks.definitions import LOSSES, rows_for
 
 LAYOUTS = {"alone": (1, {}), "tp and pp": (4, {"tp": 2, "pp": 2}), "cp and FSDP": (4, {"cp": 2})}
@@ -48,6 +48,18 @@ def jobs(tmp_path_factory):
         )
         train(jobs[task])
     return jobs
+
+
+def test_steering_and_a_mixture_add_no_read(tmp_path):
+    sources = [write_rows(tmp_path / f"{seed}.jsonl", uneven_rows(seed=seed)) for seed in (1, 2)]
+    steering = {"steps": 4, "skip_steps": [3], "skip_spikes": 6, "rollback": 1}
+    job = cpu_job(tmp_path / "cpu", DENSE, data={"train": sources}, train=steering, checkpoint={"every": 99})
+    gpu, lines = on_gpu(job, tmp_path / "gpu", tp=2), train(job)
+    assert on_ranks(_reads_in_a_step, 2, [gpu]) == [[1]] * 2
+    assert_follows(history(gpu), lines)
+    for line, expected in zip(history(gpu), lines, strict=True):
+        assert line.get("skipped") == expected.get("skipped")
+        assert line["sources/1.jsonl/loss"] == pytest.approx(expected["sources/1.jsonl/loss"], rel=0.01)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -116,7 +116,7 @@ def main():
     config = chaos_job(root / "disk/run", STEPS, timeout_sec=40).replace(
         data={"cache_dir": str(root / "disk/cache")},
         checkpoint={"dir": str(store)},
-        code={"path": [str(Path(__file__).parents[2])], "callbacks": ["tests.stores.hosts:Unhurried"]},
+        code={"path": str(Path(__file__).parents[2]), "callbacks": ["tests.stores.hosts:Unhurried"]},
     )
     (root / "job.toml").write_text(dump_config(config))
     with network(3), contextlib.ExitStack() as undo:

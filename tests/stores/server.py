@@ -24,7 +24,7 @@ class Server:
         self._command = [
             *(weed, "server", "-s3", f"-dir={folder}", f"-ip={address}", f"-ip.bind={address}"),
             *(f"-s3.config={folder}/users.json", "-master.telemetry=false", "-s3.port.iceberg=0"),
-            *("-master.volumeSizeLimitMB=64", "-volume.max=100", "-volume.preStopSeconds=0"),
+            *("-master.volumeSizeLimitMB=64", "-volume.max=100"),
             *(f"-{name}={port}" for name, port in self._ports.items()),
         ]
         self.env = {
@@ -59,8 +59,5 @@ class Server:
         return False
 
     def stop(self):
-        self.process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(15)
         self.process.kill()
         self.process.wait()

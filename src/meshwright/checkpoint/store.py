@@ -155,24 +155,24 @@ def open_checkpoint(folder: str | Location) -> Checkpoint:
 def find_checkpoint(
     path: str | Location, runtime: Runtime | None = None, checksums: bool = True
 ) -> Checkpoint:
-    """The checkpoint at `path`, or the newest whole one of the run at `path`.
+    """The checkpoint at `path`, or the newest intact one of the run at `path`.
 
     With a `runtime` the call is collective: all ranks get the same one, and share the checksums.
     """
     runtime = runtime or alone_on_cpu()
     with runtime.raise_on_all_ranks():
         path = follow(path)
-    if checkpoint := newest_whole(path, runtime, checksums):
+    if checkpoint := newest_intact(path, runtime, checksums):
         return checkpoint
     with runtime.raise_on_all_ranks():
         if isinstance(path, Path) and not path.is_dir():
             raise InputError(f"{path} is not a folder; give a run's folder or one of its checkpoints.")
         if not storage_of(path).holds_files(path):
             raise InputError(f"{path} holds no checkpoint; give a run's folder or one of its checkpoints.")
-    return _open_whole(path, runtime, checksums)
+    return _open_intact(path, runtime, checksums)
 
 
-def _open_whole(folder: Location, runtime: Runtime, checksums: bool) -> Checkpoint:
+def _open_intact(folder: Location, runtime: Runtime, checksums: bool) -> Checkpoint:
     try:
         with runtime.raise_on_all_ranks():
             checkpoint = open_checkpoint(folder)
@@ -188,14 +188,14 @@ def _open_whole(folder: Location, runtime: Runtime, checksums: bool) -> Checkpoi
 
 def _confirm(damage: Damaged, folder: Location, runtime: Runtime) -> None:
     """One rank's failure to read is not damage, so every node looks at the file."""
-    is_whole = False
+    is_intact = False
     if runtime.is_distributed and (runtime.local_rank == 0 or runtime.rank == 1):
         with suppress(InputError), ExitStack() as resources:
             files = open_checkpoint(folder).files
             if damage.file in files:
                 checked_copy(folder, damage.file, files[damage.file], resources)
-            is_whole = True
-    for rank, (host, verdict) in enumerate(runtime.all_gather_objects((socket.gethostname(), is_whole))):
+            is_intact = True
+    for rank, (host, verdict) in enumerate(runtime.all_gather_objects((socket.gethostname(), is_intact))):
         if verdict:
             raise InputError(
                 f"For some ranks {damage.reason} in {folder}, but rank {rank} on {host} reads it intact. "
@@ -203,7 +203,7 @@ def _confirm(damage: Damaged, folder: Location, runtime: Runtime) -> None:
             )
 
 
-def newest_whole(
+def newest_intact(
     home: Location, runtime: Runtime, checksums: bool = True, tries: int = 5
 ) -> Checkpoint | None:
     """Open a run's newest undamaged checkpoint. Return None if it never saved, and raise if none is left."""
@@ -216,14 +216,14 @@ def newest_whole(
     passed: list[Damaged] = []
     for name in reversed(listed):
         try:
-            checkpoint = _open_whole(home / "checkpoints" / name, runtime, checksums)
+            checkpoint = _open_intact(home / "checkpoints" / name, runtime, checksums)
         except Damaged as damage:
             passed.append(damage)
             continue
         except Pruned:
             if not tries:
                 raise
-            return newest_whole(home, runtime, checksums, tries - 1)
+            return newest_intact(home, runtime, checksums, tries - 1)
         for skipped in passed:
             logger.warning("Passing over %s: %s.", skipped.folder.name, skipped.reason)
         return checkpoint
@@ -231,7 +231,7 @@ def newest_whole(
     lines += [f"  {name}: set aside earlier" for name in set_aside]
     if lines:
         advice = "Restore one from a copy, or use another run.dir to start over."
-        raise InputError("\n".join([f"No checkpoint of {home} is whole:", *lines, advice]))
+        raise InputError("\n".join([f"No checkpoint of {home} is intact:", *lines, advice]))
     return None
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from meshwright.checkpoint import folders
 from meshwright.checkpoint.folders import MANIFEST
 from meshwright.checkpoint.retention import prune
-from meshwright.checkpoint.store import find_checkpoint, newest_whole
+from meshwright.checkpoint.store import find_checkpoint, newest_intact
 from meshwright.config import DistributedConfig
 from meshwright.config.load import ConfigLike, as_config
 from meshwright.config.paths import expanded
@@ -101,9 +101,9 @@ class LoopRuntime(Runtime):
     def load_checkpoint(
         self, path: str | Path, model: nn.Module, optimizer: Optimizer | None = None
     ) -> dict[str, Any] | None:
-        """Load a checkpoint, or a run's newest whole one. Return its `state` and `step`, or None if none."""
+        """Load a checkpoint, or a run's newest intact one. Return its `state` and `step`, or None if none."""
         path = expanded(path)
-        load = find_checkpoint if (path / MANIFEST).exists() else newest_whole
+        load = find_checkpoint if (path / MANIFEST).exists() else newest_intact
         # List before loading, so that a checkpoint which a live run saves meanwhile is not set aside.
         earlier = folders.list_checkpoints(path) if self.is_main_process else []
         if (checkpoint := load(path, self)) is None:

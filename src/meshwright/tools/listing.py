@@ -1,4 +1,4 @@
-"""`meshwright checkpoints`: what a run has saved, and whether it is whole. No torch."""
+"""`meshwright checkpoints`: what a run has saved, and whether it is intact. No torch."""
 
 from contextlib import ExitStack
 from datetime import datetime
@@ -12,7 +12,7 @@ from meshwright.tools.tables import format_table
 
 
 def print_checkpoints(path: str | Path, verify: bool) -> bool:
-    """Print a line for each checkpoint, and return whether all are whole."""
+    """Print a line for each checkpoint, and return whether all are intact."""
     run_dir = follow(path)
     if isinstance(run_dir, Path) and not run_dir.is_dir():
         raise InputError(f"{run_dir} is not a folder; give a run's folder or one of its checkpoints.")
@@ -33,15 +33,15 @@ def print_checkpoints(path: str | Path, verify: bool) -> bool:
             found[folder.name] = damage
         except Pruned:
             found.pop(folder.name, None)
-    whole = [manifest for manifest in found.values() if isinstance(manifest, Manifest)]
-    kept = whole[-1].run.kept if whole else {}
+    intact = [manifest for manifest in found.values() if isinstance(manifest, Manifest)]
+    kept = intact[-1].run.kept if intact else {}
     if not found:
         print(f"{run_dir} has no checkpoints.")
         return True
     print(format_table([(name, _describe(outcome, kept)) for name, outcome in found.items()]))
     checked = "checksums" if verify else "sizes only (--verify checks the contents)"
-    print(f"{len(whole)} of {len(found)} whole, by {checked}.")
-    return len(whole) == len(found)
+    print(f"{len(intact)} of {len(found)} intact, by {checked}.")
+    return len(intact) == len(found)
 
 
 def _describe(manifest: Manifest | Damaged, kept: dict[str, list[str]]) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from meshwright.checkpoint import folders
 from meshwright.checkpoint.home import home_of
-from meshwright.checkpoint.store import Checkpoint, find_checkpoint, newest_whole
+from meshwright.checkpoint.store import Checkpoint, find_checkpoint, newest_intact
 from meshwright.config import Config
 from meshwright.config.paths import expanded
 from meshwright.errors import InputError
@@ -23,14 +23,14 @@ _BRANCH = "checkpoint.branch_from"
 
 
 def find_start(config: Config, runtime: Runtime, identity: Identity) -> tuple[Start | None, Identity]:
-    """The run's newest whole checkpoint, or else the one it branches from, or else None. A collective call.
+    """The run's newest intact checkpoint, or else the one it branches from, or else None. A collective call.
 
     Also returns the identity that the run's checkpoints record, which adds where the run branched from.
     """
     settings, run_dir = config.checkpoint, expanded(config.run.dir).absolute()
     identity = json.loads(json.dumps(identity)) | {_BRANCH: settings.branch_from}  # As a manifest holds it.
     runtime.require_same(identity | {_BRANCH: settings.branch_from is not None})
-    if checkpoint := newest_whole(home := home_of(config), runtime):
+    if checkpoint := newest_intact(home := home_of(config), runtime):
         recorded = recorded_identity(checkpoint, identity, config, runtime.device)
         identity[_BRANCH] = identity[_BRANCH] or recorded.get(_BRANCH)
         changes, advice = _differences(recorded, identity), _after_decay(checkpoint, config, identity)
@@ -86,8 +86,8 @@ def _require_skips_ahead(checkpoint: Checkpoint, config: Config) -> None:
     for step in config.train.skip_steps:
         if step <= checkpoint.step and step not in earlier:
             raise InputError(
-                f"train.skip_steps has step {step}, which {checkpoint.folder} has taken. To pass over it, branch "
-                "from an earlier checkpoint with checkpoint.branch_mode=continue."
+                f"train.skip_steps has step {step}, which {checkpoint.folder} has taken. To pass over it, "
+                "branch from an earlier checkpoint with checkpoint.branch_mode=continue."
             )
 
 
@@ -112,7 +112,7 @@ def _require_never_saved(run_dir: Path, runtime: Runtime) -> None:
 
 
 def _set_aside_newer(run_dir: Location, checkpoint: Checkpoint, runtime: Runtime) -> None:
-    """The checkpoints after the newest whole one are damaged, and in the way of saving their steps again."""
+    """The checkpoints after the newest intact one are damaged, and in the way of saving their steps again."""
     with runtime.raise_on_all_ranks():
         for _, folder in reversed(folders.list_checkpoints(run_dir)) if runtime.is_main_process else ():
             if folder == checkpoint.folder:
