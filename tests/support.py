@@ -8,6 +8,8 @@ import random
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.cli import main
 from meshwright.config import Config
@@ -43,6 +45,17 @@ _scratch = functools.cache(lambda: tempfile.TemporaryDirectory(prefix="meshwrigh
 def scratch():
     """A folder that lasts as long as this process."""
     return Path(_scratch().name)
+
+
+def slow_but(cases, *quick):
+    """The parameters of a test, of which `make test` runs only the `quick` ones."""
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
+def selected(request, parameter):
+    """A parameter's values in the tests that will run, for a fixture that computes all their cases."""
+    users = [item for item in request.session.items if item.path == request.path]
+    return [item.callspec.params[parameter] for item in users if request.fixturename in item.fixturenames]
 
 
 def uneven_rows(count=90, longest=20, seed=0):

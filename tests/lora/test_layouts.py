@@ -10,6 +10,7 @@ from meshwright.runtime.session import start_runtime
 from meshwright.tools.verify import run as verify
 from meshwright.tools.verify.verdict import judge
 from tests.lora.support import job, source
+from tests.support import selected, slow_but
 
 NF4 = {"quantize": "nf4"}
 TOKENS = {"lora": {"train_tokens": [0, 5, 200]}, "data": {"add_tokens": ["<a>", "<b>"]}}
@@ -46,9 +47,10 @@ def on_ranks(jobs, references, too_narrow):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, request):
     jobs, references, texts = {}, {}, {}
-    for name, (model, sections, layout) in CASES.items():
+    for name in dict.fromkeys(["nf4", *selected(request, "name")]):
+        model, sections, layout = CASES[name]
         folder = tmp_path_factory.mktemp("case")
         config = job(folder, source(folder, model), optimizer={"lr": 1e-3}).replace(**sections)
         references[name] = verify.record_reference(config.replace(optimizer={"offload": False}), folder, 2)
@@ -60,7 +62,7 @@ def results(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_but(CASES, "tokens, untied", "experts", "nf4", "nf4, FSDP"))
 def test_the_run_and_its_samples_are_those_of_one_process(results, name):
     references, texts, ranks = results
     verdict = judge(name, references[name].trace, ranks[0][name][0])

@@ -115,9 +115,9 @@ def test_token_indices_come_from_the_prefetch_thread_unless_the_task_changes_the
 ):
     threads, make = [], Stream.__init__
 
-    def noting(stream, *arguments):
+    def noting(stream, *arguments, **keywords):
         threads.append(threading.current_thread() is threading.main_thread())
-        make(stream, *arguments)
+        make(stream, *arguments, **keywords)
 
     monkeypatch.setattr(Stream, "__init__", noting)
     Trainer(tiny_job(tmp_path, data={"eval": None}, train={"steps": 1}), task=task).fit()

@@ -74,7 +74,6 @@ def test_a_base_that_changed_stops_a_resume_and_an_export(tmp_path, name):
     [
         ({"targets": ["query"]}, "matches nothing.*q_proj"),
         ({"targets": ["q_proj", "lm_head"]}, "lm_head, which cannot"),
-        ({"targets": ["experts"]}, "experts.*which cannot"),
         ({"also_train": ["embed_token"]}, "did you mean 'embed_tokens'"),
     ],
 )

@@ -81,6 +81,13 @@ def test_the_commands_data_and_branches_take_urls(tmp_path, store, on_disk):
     assert curve(branches[0]) == curve(branches[1])
 
 
+def test_a_branch_cannot_save_into_its_parents_store(tmp_path, store):
+    train(job(tmp_path / "parent", store, train={"stop_at": 2}))
+    branch = {"branch_from": str(tmp_path / "parent"), "allow_changes": True}
+    with pytest.raises(InputError, match="would save into its parent"):
+        train(job(tmp_path / "branch", store, checkpoint=branch))
+
+
 @pytest.mark.parametrize("key", ["run.dir", "data.cache_dir", "model.source", "data.tokenizer"])
 def test_a_url_anywhere_else_is_refused(tmp_path, key):
     section, name = key.split(".")

@@ -16,7 +16,7 @@ from meshwright.runtime.session import start_runtime
 from meshwright.step.engine import Engine
 from meshwright.step.state import whole_weights
 from tests.reference import saved_model
-from tests.support import DENSE, SPARSE, tiny_job, write_rows
+from tests.support import DENSE, SPARSE, selected, slow_but, tiny_job, write_rows
 from tests.tasks import definitions
 
 SHORT = {"num_hidden_layers": 4}
@@ -108,12 +108,12 @@ def first_step(config, runtime):
     return totals.on_host.loss, parts, whole_weights(engine.model, runtime)
 
 
-def run_cases(folder, layouts):
+def run_cases(folder, layouts, chosen):
     results = {}
     with start_runtime(DistributedConfig(device="cpu", timeout_sec=120)):
         for name in layouts:
             with start_runtime(DistributedConfig(device="cpu", timeout_sec=120, **LAYOUTS[name])) as runtime:
-                for index, case in enumerate(CASES):
+                for index, case in ((index, CASES[index]) for index in chosen):
                     if name in ("alone", *case.layouts.split()):
                         loss, parts, weights = first_step(job_for(case, folder), runtime)
                         results[index, name] = loss, parts, weights if name == "alone" else None
@@ -121,11 +121,16 @@ def run_cases(folder, layouts):
 
 
 @pytest.fixture(scope="module")
-def ranks(folder):
-    return [run_cases(folder, ["alone"]), *launch(run_cases, 8, folder, list(LAYOUTS)[1:])]
+def ranks(folder, request):
+    chosen = selected(request, "index")
+    return [run_cases(folder, ["alone"], chosen), *launch(run_cases, 8, folder, list(LAYOUTS)[1:], chosen)]
 
 
-@pytest.mark.parametrize("index", range(len(CASES)), ids=[f"{c.task}-{c.model}-{c.layouts}" for c in CASES])
+@pytest.mark.parametrize(
+    "index",
+    slow_but(range(len(CASES)), 0, 4, 7, 9, 15),
+    ids=[f"{c.task}-{c.model}-{c.layouts}" for c in CASES],
+)
 def test_the_loss_and_every_gradient_are_those_of_the_definition(folder, ranks, index):
     case = CASES[index]
     leaves = {name: weight.requires_grad_() for name, weight in ranks[0][index, "alone"][2].items()}

@@ -53,6 +53,22 @@ def test_a_replay_of_another_job_or_of_no_step_is_refused(spiked):
         assert status == 2 and message in output, output
 
 
+def test_a_replay_does_not_cross_a_change_of_the_job(tmp_path):
+    config = tiny_job(tmp_path, train={"stop_at": 2}, checkpoint={"keep": 1, "allow_changes": True})
+    train(config)
+    train(config.replace(train={"stop_at": 4, "global_batch_size": 3}))
+    for flags in ([], ["--data-only"]):
+        status, output = run_command("replay", tmp_path, "--step", 3, *flags)
+        assert status == 2 and "The job changed between steps 0 and 4" in output, output
+
+
+def test_a_branch_is_replayed_from_where_it_began(tmp_path):
+    train(parent := tiny_job(tmp_path / "parent", train={"stop_at": 2}))
+    train(parent.replace(run={"dir": str(tmp_path / "branch")}, checkpoint={"branch_from": parent.run.dir}))
+    train(parent.replace(train={"stop_at": 4}))
+    assert "The replay agrees" in run_command("replay", tmp_path / "branch", "--step", 1)[1]
+
+
 def test_pairs_are_shown_with_both_answers(tmp_path):
     pairs = [{"prompt": f"{n} + 1 =", "chosen": f" {n + 1}", "rejected": " \x1b[2J"} for n in range(30)]
     data = {"train": write_rows(tmp_path / "pairs.jsonl", pairs), "eval": None, "shuffle": False}

@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -57,7 +58,7 @@ def run(folder, last_step, losses=None, identity=None, **settings):
         for step in range(start.checkpoint.step + 1 if start else 1, last_step + 1):
             loss = (losses or {}).get(step)
             if saver.retention.due(step, eval_loss=loss):
-                saver.save(step, weights(step), vars(STATE), eval_loss=loss)
+                saver.save(step, weights(step), asdict(STATE), eval_loss=loss)
     return sorted(path.name.removeprefix("step-").lstrip("0") for path in (folder / "checkpoints").iterdir())
 
 

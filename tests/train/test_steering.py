@@ -106,6 +106,13 @@ def test_a_branch_that_continues_equals_its_parent_in_another_layout(tmp_path, t
     assert curve(train(fork), *keys) == pytest.approx(curve(parent[4:], *keys), rel=1e-4)
 
 
+def test_a_fork_can_turn_skipping_on_just_before_a_spike(tmp_path):
+    config = counting_job(tmp_path, True, run={"dir": str(tmp_path / "parent")}, train={"stop_at": 36})
+    train(config)
+    fork = fork_of(config, 36, tmp_path / "fork").replace(train={"skip_spikes": 6, "stop_at": 50})
+    assert skipped(train(fork)) == [*GARBAGE]
+
+
 def test_a_finished_wsd_run_says_how_to_extend_it_and_that_is_the_longer_run(tmp_path):
     config = tiny_job(tmp_path / "parent", schedule={"name": "wsd"})
     train(config)

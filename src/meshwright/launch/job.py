@@ -76,12 +76,21 @@ def run_job(
                 boards.in_home(home),
                 endpoint and boards.at_endpoint(*endpoint),
             )
-            node = Node(group, roster, (least, most), max_restarts, address, rdzv_endpoint or str(home))
+            fits = functools.partial(_fits, config, nproc)
+            node = Node(group, roster, (least, most), max_restarts, address, rdzv_endpoint or str(home), fits)
             with boards.serving(*endpoint, is_host) if endpoint else contextlib.nullcontext():
                 return node.run(functools.partial(_card, config, nproc, least, most))
     except Stopped:
         logger.warning("Stopped by a signal. The last checkpoint stands.")
         return PREEMPTED
+
+
+def _fits(config: Config, nproc: int, nodes: int) -> bool:
+    try:
+        config.distributed.resolve(nproc * nodes)
+    except InputError:
+        return False
+    return True
 
 
 def _card(config: Config, nproc: int, least: int, most: int) -> dict[str, Any]:

@@ -48,8 +48,10 @@ class Node:
         max_restarts: int,
         address: str,
         where: str,
+        fits: Callable[[int], bool],
     ) -> None:
-        """`where` names the meeting place in messages."""
+        """`where` names the meeting place in messages. `fits` says whether the layout fits so many nodes."""
+        self._fits = fits
         self._group, self._roster, self._address, self._where = group, roster, address, where
         self._least, self._most = nodes
         self._restarts = max_restarts
@@ -77,6 +79,9 @@ class Node:
         if result.failure is not None:
             raise result.failure.error
         return result.status or 0
+
+    def _usable(self, nodes: int) -> int:
+        return next(filter(self._fits, range(min(nodes, self._most), self._least, -1)), self._least)
 
     def _peers(self) -> list[Notice]:
         return [peer for peer in self._roster.heard_from(LOST_SEC) if peer.state != "gone"]
@@ -128,8 +133,8 @@ class Node:
                 self._job = attempt.job
                 if mine.id in attempt.nodes and attempt != mine.attempt and attempt.number > _number(mine):
                     return attempt
-                if mine.id not in attempt.nodes and len(attempt.nodes) == self._most:
-                    self._say(f"The job has its {self._most} nodes. This one waits as a spare.")
+                if mine.id not in attempt.nodes and self._usable(len(peers) + 1) <= len(attempt.nodes):
+                    self._say(f"The job has its {len(attempt.nodes)} nodes. This one waits as a spare.")
             ready = sorted(
                 [mine, *(p for p in self._fitting() if p.state == "ready")], key=lambda n: (-_number(n), n.id)
             )
@@ -140,7 +145,7 @@ class Node:
             is_whole = len(ready) >= self._most or (ready[0].attempt and len(ready) > len(peers))
             patience = 3 * rosters.BEAT_SEC if is_whole else LAST_CALL_SEC
             if enough_since and ready[0] is mine and now - enough_since >= patience and roster.listened:
-                return self._propose(ready[: self._most])
+                return self._propose(ready[: self._usable(len(ready))])
             if now > deadline:
                 fault = f" The last error was {roster.fault}." if roster.fault else ""
                 raise RunError(
@@ -200,7 +205,8 @@ class Node:
             waiting = [
                 peer for peer in self._fitting() if peer.state == "ready" and peer.id not in attempt.nodes
             ]
-            if waiting and len(attempt.nodes) < self._most and not (is_joined or group.signals):
+            can_grow = self._usable(len(attempt.nodes) + len(waiting)) > len(attempt.nodes)
+            if can_grow and not (is_joined or group.signals):
                 logger.warning("A node on %s joins, so the job saves and continues with it.", waiting[0].host)
                 group.send(signal.SIGUSR1)
                 is_joined = True

@@ -22,7 +22,7 @@ class Event:
     """The steps taken before the event. A start at a step above 0 is a resume."""
     layout: str
     text: str = ""
-    """What a `skip` or a `rollback` did, and why."""
+    """What a `skip` or a `rollback` did and why, or the checkpoint that a `start` branched from."""
     total_steps: int | None = None
     """The run's length at a `start`."""
 

@@ -113,6 +113,7 @@ class LoopRuntime(Runtime):
             for step, folder in earlier:
                 if step > checkpoint.step:  # It is damaged, and in the way of saving that step again.
                     folders.set_aside(folder)
+        checkpoint.release()
         return state
 
 

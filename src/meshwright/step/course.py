@@ -65,12 +65,15 @@ class Course:
         return Limits(bound(losses, 0.01 * abs(losses[-1])), math.exp(min(log_norm, 700)))
 
     def observe(self, step: int, loss: float, grad_norm: float, is_spike: bool) -> range | None:
-        """Take note of a step. If the run must go back, return the steps to pass over."""
+        """Take note of a step. If the run must go back, return the steps to pass over.
+
+        It does so with both settings off too, so that a resume or a fork can turn them on at once.
+        """
         state, is_finite = self.state, math.isfinite(grad_norm)
         if self.planned(step):
             state.streak = 0
             return None
-        if not (self._train.skip_spikes or self._train.rollback) or (is_finite and not math.isfinite(loss)):
+        if is_finite and not math.isfinite(loss):
             return None
         usual, skips = self._usual(), self._skips_spikes(step)
         if is_finite and not is_spike and (usual is None or loss <= usual.loss):

@@ -112,8 +112,9 @@ def _warn_of_idle_settings(config: Config, total_steps: int) -> None:
 class Reporter:
     """Times a step's phases and writes its line. Only the main rank writes, but every rank may call."""
 
-    def __init__(self, engine: Engine, last_step: int, trackers: Trackers) -> None:
-        self.trackers = trackers
+    def __init__(self, engine: Engine, last_step: int, trackers: Trackers, parent: str = "") -> None:
+        """`parent` is the checkpoint that a branch starts from."""
+        self.trackers, self._parent = trackers, parent
         self._engine, self._last_step, self._dir = engine, last_step, Path(engine.config.run.dir)
         self._history: History | None = None
         self._display: StepDisplay | None = None
@@ -126,7 +127,7 @@ class Reporter:
         with runtime.raise_on_all_ranks(), self._writing():
             if runtime.is_main_process:
                 write_atomically(self._dir / "config.toml", dump_config(engine.config).encode())
-                self.note("start", total_steps=engine.resolved.total_steps)
+                self.note("start", self._parent, engine.resolved.total_steps)
                 self._history = History(self._dir, engine.progress.step)
                 self._resources.callback(self._history.close)
                 self.trackers.start(engine.config, engine.progress.step)

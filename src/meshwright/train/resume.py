@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from meshwright.checkpoint import folders
-from meshwright.checkpoint.home import home_of
+from meshwright.checkpoint.home import follow, home_of
 from meshwright.checkpoint.store import Checkpoint, find_checkpoint, newest_intact
 from meshwright.config import Config
 from meshwright.config.paths import expanded
@@ -32,6 +32,14 @@ def find_start(config: Config, runtime: Runtime, identity: Identity) -> tuple[St
     runtime.require_same(identity | {_BRANCH: settings.branch_from is not None})
     if checkpoint := newest_intact(home := home_of(config), runtime):
         recorded = recorded_identity(checkpoint, identity, config, runtime.device)
+        if (
+            settings.dir
+            and settings.branch_from
+            and f"{follow(settings.branch_from)}/".startswith(f"{home}/")
+        ):
+            raise InputError(
+                f"The branch would save into its parent, {home}; give it another checkpoint.dir."
+            )
         identity[_BRANCH] = identity[_BRANCH] or recorded.get(_BRANCH)
         changes, advice = _differences(recorded, identity), _after_decay(checkpoint, config, identity)
         _require_unchanged(checkpoint, changes + advice, settings.allow_changes)
@@ -95,7 +103,8 @@ def _require_unchanged(checkpoint: Checkpoint, changes: str, allowed: bool) -> N
     if changes and not allowed:
         raise InputError(
             f"{checkpoint.folder} was trained with other settings:\n{changes}\nRestore them, use "
-            "another run.dir, or continue with the new ones by setting checkpoint.allow_changes=true."
+            "another run.dir (and checkpoint.dir, if it is set), or continue with the new ones by setting "
+            "checkpoint.allow_changes=true."
         )
     if changes:
         logger.warning("Continuing with changed settings:\n%s", changes)

@@ -1,10 +1,12 @@
 """Going back to a checkpoint from before the steps that a run is to pass over."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from meshwright.checkpoint import folders
 from meshwright.checkpoint.home import home_of
+from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config import Config
 from meshwright.errors import RunError
 from meshwright.runtime.session import Runtime
@@ -21,7 +23,9 @@ class Rollback(Exception):
     """The first and last step of what earlier rollbacks pass over."""
 
 
-def roll_back(request: Rollback, config: Config, runtime: Runtime) -> list[tuple[int, int]]:
+def roll_back(
+    request: Rollback, config: Config, runtime: Runtime, require_lease: Callable[[], None]
+) -> list[tuple[int, int]]:
     """Remove the checkpoints that the steps have spoiled, and return all that the run now passes over.
 
     Nothing else is written. A job that is killed now comes to the same decision again.
@@ -31,7 +35,7 @@ def roll_back(request: Rollback, config: Config, runtime: Runtime) -> list[tuple
     if len(request.earlier) >= config.train.rollback:
         raise RunError(
             f"{trouble}, and the run has used its train.rollback={config.train.rollback}. See the rows with "
-            f"`meshwright replay {home} --step {steps[1]}`."
+            f"`meshwright replay {config.run.dir} --step {steps[1]}`."
         )
     with runtime.raise_on_all_ranks():
         listed = folders.list_checkpoints(home) if runtime.is_main_process else []
@@ -40,7 +44,10 @@ def roll_back(request: Rollback, config: Config, runtime: Runtime) -> list[tuple
         raise RunError(f"{trouble}, and there is no checkpoint from before them to go back to.")
     back, first = earlier[-1], max(steps[0], earlier[-1] + 1)
     logger.warning("%s. Going back to step %d, to pass over steps %d to %d.", trouble, back, first, steps[-1])
+    find_checkpoint(folders.checkpoint_folder(home, back), runtime).release()  # It must be intact.
     with runtime.raise_on_all_ranks():
+        if runtime.is_main_process:
+            require_lease()
         for folder in (folder for step, folder in reversed(listed) if step > back):
             (storage := folders.storage_of(folder)).remove(folder)
             if not storage.is_gone(folder):  # It is being read.

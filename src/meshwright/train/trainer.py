@@ -128,7 +128,7 @@ class Trainer:
                     result = self._train(last_step, guard, lease, writer, chosen, prompts, passed)
                     break
                 except Rollback as request:
-                    passed, self._engine = roll_back(request, config, runtime), None
+                    passed, self._engine = roll_back(request, config, runtime, lease.require), None
                 gc.collect()
                 guard.phase(0, "setup")
                 guard.check_step(0, True)
@@ -167,19 +167,17 @@ class Trainer:
         if start is not None:
             start.checkpoint.release()
         engine.progress.course.passed = passed or engine.progress.course.passed
-        if resumed and resumed.run.held_out not in (None, held_out):
-            logger.warning("The held-out data has changed, so keep_best and patience start afresh.")
-            saver.retention.forget_best()
-            engine.progress.lowest_loss, engine.progress.stale_evaluations = None, 0
+        if start is not None and (start.resumed or start.continues):
+            _forget_what_has_changed(start, recorded, engine, saver)
         with runtime.raise_on_all_ranks():
             if runtime.is_main_process:
                 keep_files(self._resolved, replace=not resumed or config.checkpoint.allow_changes)
         if start is not None:
             logger.info("%s from %s.", "Resuming" if resumed else "Branching", start.checkpoint.folder)
-        self._engine = engine
+        self._engine, parent = engine, str(start.checkpoint.folder) if start and not resumed else ""
         trackers = Trackers(chosen, resumed.trainer.trackers if resumed and resumed.trainer else {})
         with (
-            Reporter(engine, last_step, trackers) as reporter,
+            Reporter(engine, last_step, trackers, parent) as reporter,
             closing(Profiler(config, runtime)) as profiler,
             closing(Pace(runtime)) as pace,
         ):
@@ -307,3 +305,18 @@ class Trainer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _forget_what_has_changed(start: Start, now: dict[str, Any], engine: Engine, saver: Saver) -> None:
+    """A loss is not compared with those of other data or another task."""
+    then, progress = start.checkpoint.run, engine.progress
+    if then.held_out not in (None, engine.resolved.datasets.held_out):
+        logger.warning("The held-out data has changed, so keep_best and patience start afresh.")
+        saver.retention.forget_best()
+        progress.lowest_loss, progress.stale_evaluations = None, 0
+    if start.continues:  # Or the branch of a run that patience has ended would take no step.
+        progress.stale_evaluations = 0
+    if any(
+        then.identity.get(key) != value for key, value in now.items() if key.startswith(("data.", "task."))
+    ):
+        engine.course.forget()

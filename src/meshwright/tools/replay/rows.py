@@ -11,7 +11,7 @@ from meshwright.data.batches.order import Pick
 from meshwright.errors import InputError
 from meshwright.job.resolve import Resolved
 from meshwright.step.progress import Progress, indices_from, progress_of
-from meshwright.tools.replay.job import Replay
+from meshwright.tools.replay.job import Replay, require_same_order
 
 Detail = tuple[np.ndarray, np.ndarray]
 """A sample's loss·weight and its weight, as one number each or for each position."""
@@ -33,6 +33,7 @@ def picks_of(replay: Replay, resolved: Resolved) -> list[Pick]:
     )
     if progress.step >= replay.step:
         raise InputError(f"There is no checkpoint left from which step {replay.step} can be reached.")
+    require_same_order(progress, resolved, replay)
     return deque(indices_from(progress, resolved, replay.step), 1)[0].picks
 
 

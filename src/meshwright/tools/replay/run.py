@@ -17,7 +17,7 @@ from meshwright.runtime.session import start_runtime
 from meshwright.step.engine import Engine
 from meshwright.step.state import Start, restore
 from meshwright.step.totals import Totals
-from meshwright.tools.replay.job import Replay, require_same
+from meshwright.tools.replay.job import Replay, require_same, require_same_order
 from meshwright.tools.replay.rows import Detail, Row, picks_of, rows_of
 from meshwright.train.resume import branch_start
 
@@ -65,7 +65,8 @@ def replay_step(replay: Replay) -> Findings:
     with start_runtime(replay.config) as runtime, logging_to(None, 1):
         with runtime.raise_on_all_ranks():
             resolved = resolve(replay.config, runtime.world_size).with_token_losses()
-        now = recorded = identity(resolved, runtime.dtype, reference_origin(resolved, runtime))
+        now = identity(resolved, runtime.dtype, reference_origin(resolved, runtime))
+        recorded = now | replay.arithmetic
         if replay.witness:
             witness = find_checkpoint(replay.witness, runtime, checksums=False)
             recorded = recorded_identity(witness, now, resolved.config, runtime.device)
@@ -77,6 +78,7 @@ def replay_step(replay: Replay) -> Findings:
             restore(engine, branch_start(resolved.config, runtime))
         if (first := engine.progress.step) + 1 not in replay.logged:
             raise InputError(f"There is no checkpoint left from which step {replay.step} can be reached.")
+        require_same_order(engine.progress, resolved, replay)
         engine.progress.course.passed = []
         arithmetic = max((_arithmetic(job) for job in (recorded, now)), key=list(TOLERANCES).index)
         comparisons = []
