@@ -78,7 +78,7 @@ def branch_start(config: Config, runtime: Runtime) -> Start | None:
 def _after_decay(checkpoint: Checkpoint, config: Config, identity: Identity) -> str:
     """Advice for a `wsd` run that is made longer although its rate has decayed."""
     stable = [int(step) for step, reasons in checkpoint.run.kept.items() if "before decay" in reasons]
-    was_shorter = checkpoint.run.identity.get("train.steps", 0) < identity["train.steps"]
+    was_shorter = checkpoint.run.identity.get("train.steps", 0) < identity.get("train.steps", 0)
     if not (config.schedule.name == "wsd" and was_shorter and stable and checkpoint.step > max(stable)):
         return ""
     before = folders.checkpoint_folder(checkpoint.folder.parent.parent, max(stable))
