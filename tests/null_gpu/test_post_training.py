@@ -56,10 +56,10 @@ def test_steering_and_a_mixture_add_no_read(tmp_path):
     job = cpu_job(tmp_path / "cpu", DENSE, data={"train": sources}, train=steering, checkpoint={"every": 99})
     gpu, lines = on_gpu(job, tmp_path / "gpu", tp=2), train(job)
     assert on_ranks(_reads_in_a_step, 2, [gpu]) == [[1]] * 2
-    assert_follows(history(gpu), lines)
     for line, expected in zip(history(gpu), lines, strict=True):
         assert line.get("skipped") == expected.get("skipped")
-        assert line["sources/1.jsonl/loss"] == pytest.approx(expected["sources/1.jsonl/loss"], rel=0.01)
+        for key in ("loss", "sources/1.jsonl/loss"):
+            assert line[key] == pytest.approx(expected[key], rel=0.01)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -133,12 +133,12 @@ def test_a_damaged_checkpoint_is_set_aside_and_outlives_pruning(tmp_path):
     assert run(tmp_path, 8, every=2, keep=1) == ["4.damaged-1", "8"]
 
 
-def test_a_run_with_no_whole_checkpoint_does_not_start_over(tmp_path):
+def test_a_run_with_no_intact_checkpoint_does_not_start_over(tmp_path):
     run(tmp_path, 4, every=2)
     for path in tmp_path.glob("checkpoints/*/rank-*"):
         path.unlink()
     for _ in range(2):
-        with pytest.raises(InputError, match=r"is whole:\n  step-000004: rank-00000.safetensors is missing"):
+        with pytest.raises(InputError, match=r"is intact:\n  step-000004: rank-00000.safetensors is missing"):
             run(tmp_path, 8)
 
 
