@@ -128,7 +128,7 @@ class Cluster:
 def other_settings(cluster):
     odd = {"train": {"micro_batch_size": 1, "stop_at": 7}, "distributed": {"tp": cluster.count}}
     if cluster.count == 3:  # The model's heads do not divide by 3.
-        odd["distributed"] = {"replicate": 3}
+        odd["distributed"] = {"dp_replicate": 3}
     words = "train.micro_batch_size: ", "train.stop_at: ", "distributed.", socket.gethostname()
     cluster.end(cluster.with_one_odd(**odd), 2, *words)
     cluster.run()

@@ -162,6 +162,8 @@ class Node:
         if self._roster.mine.attempt:
             return
         judges = [peer for peer in peers if peer.attempt]
+        if not judges and self._roster.listened < 5 * rosters.BEAT_SEC:  # A running job may not be heard yet.
+            return
         for objection in filter(None, map(self._objection, judges or peers)):
             raise InputError(objection)
         for peer in () if judges else self._roster.heard_from(LOST_SEC):
