@@ -106,10 +106,11 @@ def test_a_branch_that_continues_equals_its_parent_in_another_layout(tmp_path, t
     assert curve(train(fork), *keys) == pytest.approx(curve(parent[4:], *keys), rel=1e-4)
 
 
-def test_a_fork_can_turn_skipping_on_just_before_a_spike(tmp_path):
-    config = counting_job(tmp_path, True, run={"dir": str(tmp_path / "parent")}, train={"stop_at": 36})
+@pytest.mark.parametrize("key", COURSES)
+def test_a_fork_can_turn_a_guard_on_just_before_a_spike(tmp_path, key):
+    config = counting_job(tmp_path, True, run={"dir": str(tmp_path / "parent")}, train={"stop_at": 40})
     train(config)
-    fork = fork_of(config, 36, tmp_path / "fork").replace(train={"skip_spikes": 6, "stop_at": 50})
+    fork = fork_of(config, 40, tmp_path / "fork").replace(train={key: COURSES[key][0], "stop_at": 50})
     assert skipped(train(fork)) == [*GARBAGE]
 
 

@@ -65,6 +65,9 @@ class Loop:
             baseline = self._evaluate(0)
             preempted = baseline is None
             self.reporter.write_baseline(baseline or {})
+        if engine.progress.step and self._has_nowhere_to_go_back and not stopped:  # A branch that continues.
+            with self._phase(engine.progress.step, "checkpoint"):
+                stopped = self._save(engine.progress.step, None, True)
         with collector_paused():
             while engine.progress.step < last_step and not (preempted or stopped or self._has_stalled):
                 with self.profiler.step(engine.progress.step + 1):
@@ -123,15 +126,17 @@ class Loop:
         with self._phase(step, "checkpoint"), self._following_the_folder(step):
             loss = record.get("eval/loss")
             is_doubtful = not totals.is_finite or self._may_roll_back
-            by_time |= (
-                bool(engine.config.train.rollback) and not saver.has_saved
-            )  # To have one to go back to.
+            by_time |= self._has_nowhere_to_go_back
             is_due = saver.is_due(step, eval_loss=loss, by_time=by_time, skipped=is_doubtful)
             if is_due or preempted or stopped or step == last_step or self._has_stalled:
                 if engine.runtime.on_any_rank(self.lease.has_moved()):
                     raise RunError("The run's folder has moved.")
                 stopped |= self._save(step, loss, totals.is_finite)
         return record, preempted, stopped
+
+    @property
+    def _has_nowhere_to_go_back(self) -> bool:
+        return bool(self.engine.config.train.rollback) and not self.saver.has_saved
 
     @property
     def _may_roll_back(self) -> bool:
