@@ -11,8 +11,9 @@ import meshwright as mw
 from meshwright.checkpoint.store import find_checkpoint
 from meshwright.observe import trackers as tracking
 from meshwright.observe.history import read_history
+from meshwright.observe.samples import read_samples
 from meshwright.observe.services import MLflow
-from tests.support import tiny_job
+from tests.support import tiny_job, train
 from tests.train import toys
 
 
@@ -22,6 +23,7 @@ def _local_stores_only(tmp_path, monkeypatch):
     quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
     for name, value in (folders | quiet | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)  # MLflow keeps its artifacts under the working directory.
     _set_patience(monkeypatch, 200)  # So that no result depends on how busy the machine is.
 
 
@@ -105,6 +107,28 @@ def test_wandb_continues_one_run(tmp_path):
     first, second = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert first.name == second.name
     assert _wandb_losses(first) | _wandb_losses(second) == losses
+
+
+def test_each_service_gets_the_samples(tmp_path):
+    import mlflow
+    import wandb
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    log, prompt = {"trackers": ["tensorboard", "wandb", "mlflow"]}, "# <b>A prompt</b>"
+    config = tiny_job(tmp_path, log=log, train={"steps": 1}, samples={"prompts": [prompt], "max_tokens": 3})
+    config = config.replace(data={"tokenizer": "bytes"})
+    try:
+        train(config)
+    finally:
+        wandb.teardown()
+    ((_, text),) = read_samples(tmp_path)[1]
+    (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("samples/1/text_summary")
+    assert event.step == 1 and event.tensor_proto.string_val[0].decode().startswith(f"    {prompt}\n")
+    (table,) = tmp_path.glob("wandb/offline-run-*/files/media/table/*.json")
+    assert json.loads(table.read_text())["data"] == [[prompt, text]]
+    (run,) = mlflow.MlflowClient().search_runs(["0"])
+    found = mlflow.artifacts.load_text(f"{run.info.artifact_uri}/samples/step-000001.json")
+    assert json.loads(found) == [{"prompt": prompt, "text": text}]
 
 
 class Notebook(mw.Tracker):
