@@ -19,6 +19,7 @@ SYSTEM = {"role": "system", "content": "Be"}
 PAIR = {"prompt": "Q", "chosen": "yes", "rejected": "no"}
 AS_CHAT = ["user:\nQ\n\nassistant:\n[[yes$]]", "user:\nQ\n\nassistant:\n[[no$]]"]
 WITH_SYSTEM = [f"system:\nBe\n\n{text}" for text in AS_CHAT]
+EARLIER = "user:\nP\n\nassistant:\nso$"
 WHOLE = {"chosen": [user("Q"), assistant("yes")], "rejected": [user("Q"), assistant("no")]}
 
 
@@ -62,6 +63,16 @@ def saved(folder, rows, ending):
         (WHOLE | {"prompt": "Q", "messages": WHOLE["chosen"]}, CHAT, AS_CHAT),  # As UltraFeedback has it.
         (WHOLE | {"prompt": [user("Q")]}, CHAT, AS_CHAT),
         (WHOLE | {"prompt": [SYSTEM]}, CHAT, WITH_SYSTEM),
+        (WHOLE | {"prompt": [SYSTEM, user("Q")]}, CHAT, WITH_SYSTEM),
+        ({key: [SYSTEM, *WHOLE[key]] for key in WHOLE} | {"prompt": [user("Q")]}, CHAT, WITH_SYSTEM),
+        ({"instruction": "", "input": "Q", "chosen": "yes", "rejected": "no"}, CHAT, AS_CHAT),
+        (PAIR | {"history": [["P", "so"]]}, CHAT, [EARLIER + text for text in AS_CHAT]),
+        (
+            {"chosen": [user("P") | {"name": "x"}, assistant("so"), *WHOLE["chosen"]]}
+            | {"rejected": [user("P"), assistant("so"), *WHOLE["rejected"]]},
+            CHAT,
+            [EARLIER + text for text in AS_CHAT],
+        ),
         ({"system": "Be", "question": "Q", "chosen": "yes", "rejected": "no"}, CHAT, WITH_SYSTEM),
         (
             {"conversations": [{"from": "human", "value": "Q"}]}
@@ -89,6 +100,22 @@ def test_a_pair_is_read_from_each_spelling(tmp_path, row, tokenizer, expected, e
 def test_a_labelled_row_is_read_from_each_spelling(tmp_path, row, ending):
     (sample,) = opened(saved(tmp_path, [row], ending), "labelled", CHAT).train[0]
     assert (text_of(sample, CHAT), sample["label"]) == (AS_CHAT[1], False)
+
+
+def test_a_label_does_not_rate_the_history(tmp_path):
+    row = {"instruction": "Q", "output": "no", "history": [["P", "so"]], "kto_tag": False}
+    (sample,) = opened(saved(tmp_path, [row], "jsonl"), "labelled", CHAT).train[0]
+    assert text_of(sample, CHAT) == EARLIER + AS_CHAT[1]
+
+
+def test_pairs_of_messages_that_cannot_be_meant_are_dropped_noted_or_refused(tmp_path):
+    empty = WHOLE | {"chosen": [user("Q"), assistant("")]}
+    two_questions = {key: [SYSTEM, user(key), assistant("so")] for key in WHOLE}
+    corpus = opened(saved(tmp_path, [empty, two_questions], "jsonl"), tokenizer=CHAT)
+    assert (corpus.train[0].stats.dropped, corpus.stores[0].remarks.notes) == (1, {"no_prompt": 1})
+    answered = {"messages": WHOLE["chosen"], "chosen": "yes", "rejected": "no"}
+    with pytest.raises(InputError, match="the prompt ends with an answer"):
+        opened(saved(tmp_path, [answered], "json"), tokenizer=CHAT)
 
 
 def test_named_columns_and_margins(tmp_path):

@@ -192,6 +192,8 @@ class Loader:
             if corpus.with_next is None:
                 return dataset[index]
             next_source, next_index = indices.picks[(place + 1) % len(indices.picks)]
+            if len(indices.picks) == 1:  # The last batch may hold no other row.
+                next_index = (index + 1) % len(dataset)
             return corpus.with_next(dataset[index], self.sources[next_source][next_index])
         # Random augmentation must not depend on which rank reads the sample. A rank also reads the
         # items of an iterable that other ranks use, so each item that it passes is seeded too.

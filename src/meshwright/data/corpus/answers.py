@@ -82,7 +82,7 @@ class RatedRows:
             self._parts.append((store, map_array(store.folder / f"index-{keys[-1]}" / "rows.bin")))
         self.stats, self.fingerprint = Stats(**counts), digest(keys)
         if not len(self):
-            cause = f"data.seq_len={config.seq_len} cuts off or drops every answer; raise it"
+            cause = f"each row has an answer that is empty, or that data.seq_len={config.seq_len} cuts off"
             if self.stats.equal and not counts["truncated"]:
                 cause = f"the answers of each pair are equal, at least up to data.seq_len={config.seq_len}"
             raise InputError(f"{name} leaves nothing to learn: {cause}.")

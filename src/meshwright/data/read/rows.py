@@ -88,7 +88,9 @@ def is_learned(
     return learned
 
 
-def read_conversation(values: dict[str, Any], is_instruction: bool, remarks: Remarks) -> Conversation:
+def read_conversation(
+    values: dict[str, Any], is_instruction: bool, remarks: Remarks, learns_history: bool = True
+) -> Conversation:
     """Read a conversation, and remove from `values` the columns that it is made of."""
     exchange = False
     if "messages" in values:
@@ -109,7 +111,7 @@ def read_conversation(values: dict[str, Any], is_instruction: bool, remarks: Rem
         asked, answers = as_list(prompt, "prompt"), as_list(completion, "completion")
         padded = is_padded(asked + answers)
         messages = read_messages(earlier + asked, 1, padded, remarks)
-        for message in messages[len(earlier) :]:
+        for message in messages[len(earlier) if learns_history else 0 :]:
             message.learned = False
         messages += read_messages(answers, len(earlier + asked) + 1, padded, remarks)
     if not any(message.role == "assistant" for message in messages):
