@@ -54,6 +54,13 @@ class Columns(Section):
             )
         return self
 
+    def spellings(self) -> list[dict[str, str]]:
+        """Each set of names that a file may have, by meaning."""
+        return [self.model_dump(exclude_none=True)]
+
+    def expected(self) -> str:
+        return f"data.columns asks for {' and '.join(map(repr, self.spellings()[0].values()))}"
+
 
 class DataSource(Section):
     """One set of files, or one Hugging Face dataset."""

@@ -82,7 +82,7 @@ _EXAMPLES: dict[RowKind, str] = {
 _FITS: dict[RowKind, str] = {
     "pairs": 'a pair of answers, which is data for task.name = "dpo" or "reward"',
     "labelled": 'an answer with a label, which is data for task.name = "kto"',
-    "documents": 'one text with no label, which is data for task.name = "language" or "distill"',
+    "documents": 'one text or conversation, which is data for task.name = "language" or "distill"',
 }
 
 
@@ -99,9 +99,7 @@ class Reading:
 
 def expected_columns(columns: Columns | None, kind: RowKind | None = None) -> str:
     if columns is not None:
-        return (
-            f"data.columns asks for {' and '.join(map(repr, columns.model_dump(exclude_none=True).values()))}"
-        )
+        return columns.expected()
     needs = _NEEDS[kind] if kind else f"{_NEEDS['documents']} (a pair needs chosen and rejected)"
     example = _EXAMPLES[kind or "documents"]
     return f"A row needs {needs}; name other columns with, for example, data.columns = {example}"
@@ -149,9 +147,9 @@ def _readings(names: tuple[str, ...], columns: Columns | None, only: RowKind | N
 
 def _named_spellings(columns: Columns) -> list[dict[str, str]]:
     """A job that names the columns of an answer may leave its label under a usual name."""
-    named = columns.model_dump(exclude_none=True)
+    named, *others = columns.spellings()
     may_have_label = named.keys() & {"messages", "completion"} and "label" not in named
-    return [named, *(named | {"label": name} for name in marks.RATINGS if may_have_label)]
+    return [named, *others, *(named | {"label": name} for name in marks.RATINGS if may_have_label)]
 
 
 def choose_reading(row: Any, columns: Columns | None, kind: RowKind) -> Reading:

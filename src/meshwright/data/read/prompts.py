@@ -17,6 +17,14 @@ _COLUMNS = ("prompt", "question", "instruction", "text")
 _MAX_CHARACTERS = 1 << 24
 
 
+class _PromptColumns(Columns):
+    def spellings(self) -> list[dict[str, str]]:
+        return [{"text": name} for name in _COLUMNS]
+
+    def expected(self) -> str:
+        return f"samples.file needs one of the columns {', '.join(_COLUMNS)}"
+
+
 def read_prompts(name: str) -> list[str]:
     try:
         prompts = list(itertools.islice(_prompts(name), MAX_PROMPTS + 1))
@@ -32,7 +40,7 @@ def _prompts(name: str) -> Iterator[str]:
     format = declared_format(path) or "text"
     with path.open("rb") as file:
         if format != "text":
-            columns = None if format in ("json", "jsonl") else Columns(text="prompt")
+            columns = None if format in ("json", "jsonl") else _PromptColumns(text="prompt")
             yield from (_of_row(row, f"{name}, row {line}") for line, row in read_rows(file, format, columns))
             return
         text = ""
