@@ -4,7 +4,10 @@ Each run of 64 values along a weight's last dim is a block of 36 bytes: 32 of co
 packed weight can be cut like any other, along its other dims and between blocks.
 """
 
+import functools
 import importlib.util
+import logging
+import sys
 from typing import Any
 
 import torch
@@ -24,26 +27,37 @@ def require_bitsandbytes() -> None:
         raise InputError("model.quantize needs bitsandbytes: pip install 'meshwright[quantize]'.")
 
 
+@functools.cache
+def _bitsandbytes() -> Any:
+    """On some processors its import asks the Hub for a kernel that is not used here, unless that fails."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda r: "gemm_4bit" not in r.getMessage())
+    earlier = {name: sys.modules[name] for name in sys.modules.keys() & {"kernels"}}
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("bitsandbytes.functional")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update(earlier)
+
+
 def packed_width(width: int) -> int:
     return -(-width // BLOCK) * BLOCK_BYTES
 
 
 def pack(values: Tensor) -> Tensor:
-    from bitsandbytes.functional import quantize_4bit
-
     blocks = F.pad(values.float(), (0, -values.shape[-1] % BLOCK)).reshape(-1, BLOCK)
-    codes, state = quantize_4bit(blocks, blocksize=BLOCK, quant_type="nf4")
+    codes, state = _bitsandbytes().quantize_4bit(blocks, blocksize=BLOCK, quant_type="nf4")
     parts = codes.view(len(blocks), -1), state.absmax.view(-1, 1).view(torch.uint8)
     return torch.cat(parts, 1).view(*values.shape[:-1], -1)
 
 
 def unpack(packed: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    from bitsandbytes.functional import QuantState, dequantize_4bit
-
     blocks = packed.reshape(-1, BLOCK_BYTES)
     codes, scales = blocks[:, :-4].reshape(-1, 1), blocks[:, -4:].flatten().clone().view(torch.float32)
-    state = QuantState(scales, torch.Size([len(blocks), BLOCK]), None, BLOCK, "nf4", dtype)
-    return dequantize_4bit(codes.contiguous(), state).view(*packed.shape[:-1], -1)[..., :width]
+    state = _bitsandbytes().QuantState(scales, torch.Size([len(blocks), BLOCK]), None, BLOCK, "nf4", dtype)
+    return (
+        _bitsandbytes().dequantize_4bit(codes.contiguous(), state).view(*packed.shape[:-1], -1)[..., :width]
+    )
 
 
 @torch.library.custom_op("meshwright::nf4_product", mutates_args=())
