@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from meshwright import Trainer
+from meshwright import InputError, Trainer
 from meshwright.data.tokenizers.bytes import ByteTokenizer
 from tests.data.samples import assistant, user
 from tests.lora.support import held_out_loss, job, source
@@ -90,3 +90,54 @@ def test_an_end_of_turn_that_is_untrained_and_frozen_is_warned_of(tmp_path, capl
     assert not caplog.text
     Trainer(config.replace(data={"add_tokens": []}))
     assert 'may never stop. Set data.add_tokens = ["<|done|>"]' in caplog.text
+    Trainer(config.replace(model={"freeze": ["lm_head"]}))
+    assert "Take that layer out of model.freeze" in caplog.text
+
+
+def test_a_new_end_token_keeps_the_sources_special_ids(tmp_path):
+    ids = {"eos_token_id": 256, "bos_token_id": 1, "pad_token_id": 0}
+    config = chat_job(tmp_path, "untied", ids, export={"dir": str(tmp_path / "export")})
+    train(config.replace(data={"eos_token": "<|done|>"}))
+    found = json.loads((tmp_path / "export/generation_config.json").read_text())
+    assert {key: found[key] for key in ids} == ids | {"eos_token_id": [258, 256]}
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"model": {"config": {"vocab_size": 264}}}, "cannot hold the changes to model.config"),
+        (
+            {"model": {"implementation": "transformers"}, "lora": {"targets": ["lm_head"]}},
+            "cannot hold both an adapter and trained tokens for lm_head",
+        ),
+        ({"train": {"patience": 1}, "export": {"checkpoint": 2}}, "patience may end the run before"),
+    ],
+)
+def test_an_export_that_would_not_load_is_refused_before_training(tmp_path, sections, message):
+    config = chat_job(tmp_path, "untied", lora={}, export={"dir": str(tmp_path / "export")})
+    with pytest.raises(InputError, match=message):
+        train(config.replace(**sections))
+
+
+def test_a_branch_does_not_give_trained_rows_to_other_tokens(tmp_path):
+    base = source(tmp_path, "tied")
+    train(job(tmp_path, base, lora={"train_tokens": [3]}))
+    branch = job(
+        tmp_path / "2", base, lora={"train_tokens": [9]}, checkpoint={"branch_from": f"{tmp_path}/run"}
+    )
+    with pytest.raises(InputError, match="the rows of other tokens"):
+        train(branch)
+
+
+def test_samples_stop_at_the_sources_end_tokens_too(tmp_path):
+    base = source(tmp_path, "untied")
+    logits = transformers.AutoModelForCausalLM.from_pretrained(base)(torch.tensor([[97, 98]])).logits
+    assert Trainer(job(tmp_path, base)).generate("ab", max_tokens=2)
+    stops = {"eos_token_id": [256, int(logits[0, -1].argmax())]}
+    (tmp_path / "source/generation_config.json").write_text(json.dumps(stops))
+    trainer = Trainer(job(tmp_path, base))
+    assert trainer.generate("ab", max_tokens=2) == ""
+    with pytest.raises(InputError, match="must be text, not list"):
+        trainer.generate([[user("a")]])
+    with pytest.raises(InputError, match="top_k would have no effect"):
+        trainer.generate("a", top_k=3)

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from meshwright import Config, InputError, Trainer
+from meshwright.checkpoint.store import find_checkpoint
 from meshwright.config import dump_config, load_config
 from meshwright.data.tokenizers.bytes import ByteTokenizer
 from meshwright.observe.history import read_history
@@ -119,13 +120,64 @@ def test_a_reward_model_branches_from_a_causal_run(folder, tmp_path):
     )
 
 
-def test_a_changed_teacher_is_refused_on_a_resume(folder, tmp_path):
+def test_a_changed_teacher_is_refused_on_a_resume_and_by_eval(folder, tmp_path):
     teacher = shutil.copytree(folder / "other", tmp_path / "teacher")
     config = job(folder, tmp_path / "run", "distill").replace(task={"teacher": str(teacher)})
     train(config.replace(train={"stop_at": 1}))
     saved_model(teacher, SMALL | {"hidden_size": 36, "initializer_range": 0.3})
     with pytest.raises(InputError, match=r'task\.teacher: was "sha256'):
         train(config)
+    status, output = run_command("eval", tmp_path / "run")
+    assert status == 2 and "another frozen model (task.teacher: was sha256" in output
+    assert run_command("eval", tmp_path / "run", "checkpoint.allow_changes=true")[0] == 0
+
+
+def test_a_branch_that_continues_with_another_task_takes_its_start_as_the_reference(folder, tmp_path):
+    first = job(folder, tmp_path / "first", "kto", optimizer={"lr": 0.05})
+    train(first.replace(train={"stop_at": 2}))
+    fork = {"branch_from": str(tmp_path / "first"), "branch_mode": "continue"}
+    second = job(folder, tmp_path / "second", "dpo", checkpoint=fork)
+    train(second.replace(train={"stop_at": 3}))
+    lines = [line for line in train(second) if line["step"] > 2]
+    assert lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-7) != lines[1]["loss"]
+    train(first)
+    with pytest.raises(InputError, match="the reference model: was step 2"):
+        Trainer(second).evaluate()
+
+
+def test_a_branch_keeps_the_seed_that_drew_its_reference(folder, tmp_path):
+    first = job(folder, tmp_path / "first", "dpo").replace(model={"source": None, "config": SMALL})
+    train(first.replace(train={"stop_at": 1}))
+    fork = {"branch_from": str(tmp_path / "first"), "branch_mode": "continue"}
+    with pytest.raises(InputError, match="seed=5 would draw another reference"):
+        train(first.replace(run={"dir": str(tmp_path / "second")}, checkpoint=fork, train={"seed": 5}))
+
+
+def test_a_run_with_an_own_task_on_pairs_opens_again(folder, tmp_path):
+    own = job(folder, tmp_path, "dpo", code={"task": "meshwright:DPOTask"}).replace(task={"name": "language"})
+    loss = train(own)[-1]["eval/loss"]
+    assert json.loads(run_command("eval", tmp_path)[1])["eval/loss"] == pytest.approx(loss)
+
+
+def test_a_model_is_not_evaluated_against_itself(folder):
+    status, output = run_command("eval", folder / "model", "task.name=dpo", f"data.eval={folder}/dpo.jsonl")
+    assert status == 2 and "add task.reference" in output
+
+
+def test_muon_leaves_the_score_layer_to_adamw(folder, tmp_path):
+    train(job(folder, tmp_path, "reward", optimizer={"name": "muon"}, train={"steps": 1}))
+    assert any("score.weight" in key and "exp_avg_sq" in key for key in find_checkpoint(tmp_path).under(""))
+
+
+def test_a_reward_export_without_a_tokenizer_takes_no_token_for_padding(tmp_path):
+    saved_model(tmp_path / "model", SMALL)
+    write_rows(tmp_path / "reward.jsonl", [{"prompt_ids": [5], "chosen_ids": [7, 0], "rejected_ids": [8]}])
+    export = {"dir": str(tmp_path / "export")}
+    with Trainer(job(tmp_path, tmp_path / "run", "reward", train={"steps": 1}, export=export)) as trainer:
+        trainer.fit()
+        chosen = trainer.predict()[0][0]
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "export")
+    torch.testing.assert_close(model(torch.tensor([[5, 7, 0]])).logits[0, 0], chosen, rtol=1e-4, atol=1e-5)
 
 
 def test_a_teacher_with_as_many_other_tokens_is_refused(folder, tmp_path):

@@ -29,12 +29,12 @@ def evaluate(
     from meshwright.launch.local import launch
     from meshwright.runtime.device import device_type
 
-    folder = None
+    folder, is_model = None, False
     if path.lower().endswith((".toml", ".yaml", ".yml")) and not Path(path).is_dir():
         config = load_config(path)
         config = config.replace(model={"source": source}) if source else config
     elif model := job_of_model(path, source):
-        config = model
+        config, is_model = model, True
     else:
         checkpoint = find_checkpoint(path)
         config, folder = stored_config(checkpoint, source), str(checkpoint.folder)
@@ -42,6 +42,8 @@ def evaluate(
     config = override(config.model_copy(update={"distributed": DistributedConfig()}), overrides or ())
     if config.data.eval is None and config.data.train is None and config.code.data is None:
         raise InputError("There is nothing to evaluate on: add data.eval=FILE.")
+    if is_model and config.task.name in ("dpo", "kto") and config.task.reference is None:
+        raise InputError(f"{path} would be compared with itself: add task.reference=MODEL.")
     if nproc is None or nproc == 1:
         _print_evaluation(config, folder)
     else:

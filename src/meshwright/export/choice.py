@@ -21,6 +21,10 @@ def check_choice(config: Config, total_steps: int) -> None:
         raise InputError("export.checkpoint='best' needs checkpoint.keep_best=true.")
     if isinstance(choice, int) and choice > total_steps:
         raise InputError(f"export.checkpoint={choice} lies beyond the run's {total_steps} steps.")
+    if isinstance(choice, int) and choice not in saved and config.train.patience:
+        raise InputError(
+            f"train.patience may end the run before export.checkpoint={choice}; use best or last."
+        )
     if isinstance(choice, int) and choice not in saved and choice < max(saved, default=0):
         raise InputError(f"export.checkpoint={choice} has passed and was not kept; the run has {saved}.")
 

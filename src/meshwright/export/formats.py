@@ -12,6 +12,7 @@ from meshwright.config.export import ExportDtype
 from meshwright.config.patterns import matches
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError, list_names
+from meshwright.job.tokens import ends_in_common
 from meshwright.models.language.provider import LanguageModelProvider
 from meshwright.models.lora.layers import Adapted, is_transposed, trained_whole
 from meshwright.models.lora.names import is_adapter
@@ -30,7 +31,7 @@ _ONLY_FOR_TRAINING = ("drop", "router_aux_loss_coef", "router_jitter_noise", "us
 
 
 def model_files(
-    provider: LanguageModelProvider, tokenizer: Tokenizer | None, dtype: torch.dtype
+    config: Config, provider: LanguageModelProvider, tokenizer: Tokenizer | None, dtype: torch.dtype
 ) -> dict[str, dict[str, Any]]:
     """`config.json` and `generation_config.json`, for readers both old and new, and a processor's files."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
@@ -43,7 +44,7 @@ def model_files(
     generation = source.generation_config() if source else {}
     generation = {key: value for key, value in generation.items() if key != "_from_model_config"}
     generation["transformers_version"] = full["transformers_version"]
-    ids = _token_ids(full.get("text_config", {}) | full, generation, source, tokenizer)
+    ids = _token_ids(config, full.get("text_config", {}) | full | generation, source, tokenizer)
     name = str(dtype).removeprefix("torch.")
     full |= {"architectures": [kind.__name__], "dtype": name}
     # The padding id of config.json is part of the model: that row of the embedding is not trained.
@@ -61,11 +62,13 @@ def _classifier_keys(settings: Any, tokenizer: Tokenizer | None) -> dict[str, An
     """Transformers reads a row's score at the last token that is not `pad_token_id`."""
     from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
+    own, ends = (getattr(settings, key, None) for key in ("pad_token_id", "eos_token_id"))
+    is_end = own in (ends if isinstance(ends, list) else [ends])
     return {
         "architectures": [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(settings)].__name__],
         "id2label": {"0": "LABEL_0"},
         "label2id": {"LABEL_0": 0},
-        "pad_token_id": tokenizer.pad_id if tokenizer else getattr(settings, "pad_token_id", None) or 0,
+        "pad_token_id": tokenizer.pad_id if tokenizer else None if is_end else own,
     }
 
 
@@ -76,17 +79,13 @@ def config_dtype(config: dict[str, Any]) -> torch.dtype:
 
 
 def _token_ids(
-    config: dict[str, Any], generation: dict[str, Any], source: Source | None, tokenizer: Tokenizer | None
+    config: Config, settings: dict[str, Any], source: Source | None, tokenizer: Tokenizer | None
 ) -> dict[str, Any]:
-    keys = ("bos_token_id", "eos_token_id", "pad_token_id")
-    ids = {key: generation.get(key, config.get(key)) for key in keys}
+    ids = {key: settings.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     if tokenizer is None:
         return ids
-    earlier = ids["eos_token_id"] if isinstance(ids["eos_token_id"], list) else [ids["eos_token_id"]]
-    # The source's ids mean something only if this is the source's vocabulary.
-    same_vocabulary = source is not None and bool(set(earlier) & set(tokenizer.stop_ids))
-    kept = ids if same_vocabulary else {}
-    stops = [*dict.fromkeys([*tokenizer.stop_ids, *(earlier if same_vocabulary else ())])]
+    earlier = ends_in_common(config, tokenizer, ids["eos_token_id"]) if source else []
+    kept, stops = ids if earlier else {}, [*dict.fromkeys([*tokenizer.stop_ids, *earlier])]
     return {
         "bos_token_id": kept.get("bos_token_id") if tokenizer.bos_id is None else tokenizer.bos_id,
         "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
@@ -95,15 +94,17 @@ def _token_ids(
 
 
 def adapter_format(
-    config: Config, provider: LanguageModelProvider | None, model: nn.Module
+    config: Config, provider: LanguageModelProvider | None, tokenizer: Tokenizer | None, model: nn.Module
 ) -> tuple[dict[str, Any], dict[str, PeftTensor]]:
     """`adapter_config.json`, and the tensors of PEFT's file by key."""
     assert config.lora is not None
     source = provider.source if provider else None
     rename, ties = (provider.name_in_source, provider.omitted_ties) if provider else (str, {})
-    if source and (lost := _lost_changes(config, source)):
+    if source and (lost := _lost_changes(config, source, tokenizer)):
         raise needs_merge(f"the changes to model.config ({list_names(lost)})")
     targets = {name: layer for name, layer in model.named_modules() if isinstance(layer, Adapted)}
+    for name in (name for name, layer in targets.items() if hasattr(layer, "token_table")):
+        raise needs_merge(f"both an adapter and trained tokens for {name}")
     others = {name for name, _ in (*model.named_modules(), *model.named_parameters())} - targets.keys()
     whole = _modules_to_save(model, trained_whole(model, config.lora), ties)
     saved = {key: name for names in whole.values() for key, name in names.items()}
@@ -151,12 +152,12 @@ def adapter_format(
     ) | tensors
 
 
-def _lost_changes(config: Config, source: Source) -> list[str]:
+def _lost_changes(config: Config, source: Source, tokenizer: Tokenizer | None) -> list[str]:
     """The keys of `[model.config]` that alter outputs. PEFT itself grows a model to its tokenizer."""
     base = dict(source.config)
-    if new := config.model.new_tokens:
+    if config.model.new_tokens and tokenizer:
         text = base.get("text_config") or base
-        size = {"vocab_size": max(new[1], text.get("vocab_size", 0))}
+        size = {"vocab_size": max(tokenizer.vocab_size, text.get("vocab_size", 0))}
         base |= size if text is base else {"text_config": text | size}
     changed = [key for key, value in config.model.config.items() if base.get(key) != value]
     return [key for key in changed if not any(word in key for word in _ONLY_FOR_TRAINING)]

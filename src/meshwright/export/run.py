@@ -70,7 +70,7 @@ def check_export(job: Resolved) -> None:
         if branch := config.checkpoint.branch_from:
             _check_base_is_source(stored_weights(find_checkpoint(branch, checksums=False)), job, model)
     elif language:
-        model_files(language, None, torch.float32)
+        model_files(config, language, None, torch.float32)
 
 
 def export_run(
@@ -157,7 +157,7 @@ def _contents(
         }
         documents: dict[str, Any] = {"adapter_config.json": settings}
         if language and not language.options.scores:  # It names the tokens at which the tuned model stops.
-            documents[_GENERATION] = model_files(language, tokenizer, torch.float32)[_GENERATION]
+            documents[_GENERATION] = model_files(config, language, tokenizer, torch.float32)[_GENERATION]
         return Contents({"adapter_model.safetensors": adapter}, documents, save_tokenizer)
 
     base = _base_as_it_was(job, checkpoint)
@@ -183,7 +183,7 @@ def _contents(
     files, index = split_into_files(dict(exported), MAX_FILE_BYTES)
     documents = {INDEX: index}
     if language:
-        documents |= model_files(language, tokenizer, sizes.most_common(1)[0][0])
+        documents |= model_files(config, language, tokenizer, sizes.most_common(1)[0][0])
     # A user's own module may have drawn other frozen weights on each rank; the main rank's were trained on.
     return Contents(files, documents, save_tokenizer, language is not None or not unchanged)
 
@@ -200,7 +200,7 @@ def _checked_model(job: Resolved, merge: bool) -> nn.Module:
 def _adapter_format(job: Resolved, model: nn.Module) -> tuple[dict[str, Any], dict[str, PeftTensor]]:
     if job.language and job.language.balancing.bias_rate and not _balancing_biases(job, model):
         raise needs_merge("the experts' balancing bias")
-    return adapter_format(job.config, job.language, model)
+    return adapter_format(job.config, job.language, job.tokenizer, model)
 
 
 def _check_base_is_source(stored: Tensors, job: Resolved, model: nn.Module) -> None:

@@ -1,31 +1,23 @@
-"""Continuing a PEFT adapter: the settings that `lora.init_from` stands for, and its tensors."""
+"""Continuing a PEFT adapter: the settings that `lora.init_from` stands for."""
 
 import logging
-import re
-from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from meshwright.config import Config
 from meshwright.errors import InputError, list_names
 from meshwright.models.language.provider import LanguageModelProvider
 from meshwright.models.lora.layers import targeted_layers, targeted_stacks
-from meshwright.models.lora.names import DOWN, is_adapter
-from meshwright.models.lora.peft import PREFIX, ROWS, converted, peft_tensors
+from meshwright.models.lora.names import DOWN
+from meshwright.models.lora.peft import PREFIX
 from meshwright.models.lora.stacks import stacks_of
 from meshwright.models.provider import Stage
-from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import alone_on_cpu
 from meshwright.weights.adapter import Adapter, open_adapter
 from meshwright.weights.files import open_tensors
-from meshwright.weights.lazy import LazyTensor
-from meshwright.weights.load import are_equal, tie, tied_names
-from meshwright.weights.mappers import Tensors
 
 logger = logging.getLogger(__name__)
-_WRAPPERS = re.compile(r"\.(token_adapter|base_layer)(?=\.)")
 
 
 def with_adapter(config: Config, revision: str | None) -> tuple[Config, Adapter | None]:
@@ -110,48 +102,3 @@ def with_targets(config: Config, adapter: Adapter, provider: LanguageModelProvid
     ]
     config = _agreeing(config, {"targets": short if is_same else targets})
     return config.replace(lora={"also_train": sorted({*whole, *usable.also_train})})
-
-
-def adapter_tensors(
-    adapter: Adapter, model: nn.Module, provider: LanguageModelProvider
-) -> dict[str, LazyTensor]:
-    """The adapter's tensors under the names of the adapted `model`, checked against it."""
-    what, stored = f"lora.init_from={adapter.source.name!r}", open_tensors([adapter.weights])
-    base, aliases = provider.pretrained_tensors(), {**tied_names(model), **provider.omitted_ties}
-    known = peft_tensors(model, provider.name_in_source, provider.omitted_ties)
-    weights = dict(model.named_parameters(remove_duplicate=False))
-    plain = {PREFIX + provider.name_in_source(n): n for n in (*weights, *aliases) if not is_adapter(n)}
-    # PEFT also saves some weights of the base, under their wrappers' names.
-    stored = {key if key in known else _WRAPPERS.sub("", key): tensor for key, tensor in stored.items()}
-    shapes = {key: tuple(weights[aliases.get(name, name)].shape) for key, name in plain.items()}
-    optional = [*plain, *(key for key in known if key.endswith(ROWS))]
-    check_fit(what, stored, shapes | {key: tensor.shape for key, tensor in known.items()}, optional)
-
-    tensors = {name: stored[key] for key, name in plain.items() if key in stored}
-    for alias, name in () if adapter.source.config.get("ensure_weight_tying") else aliases.items():
-        if weights[name].requires_grad and (alias in tensors) != (name in tensors):
-            tensors = {alias: base[name], name: base[name]} | tensors  # PEFT trained only one use of it.
-    tensors = tie(what, tensors, aliases)
-    for name in [name for name in tensors if not weights[name].requires_grad]:
-        tensors |= _rows_of_frozen(what, name, tensors.pop(name), base, model)
-    for key in filter(stored.__contains__, known):
-        name, change = known[key].name, partial(known[key].load, base=base)
-        tensors[name] = converted(stored[key], tuple(weights[name].shape), change)
-    return tensors
-
-
-def _rows_of_frozen(
-    what: str, name: str, saved: LazyTensor, base: Tensors, model: nn.Module
-) -> dict[str, LazyTensor]:
-    """A frozen weight in the file must be the base's, but for the rows of tokens that are trained here."""
-    path = name.rpartition(".")[0]
-    ids = getattr(model.get_submodule(path), "token_ids", None) if name.endswith(".weight") else None
-    ours = base[name].to(saved.dtype)
-    if not ids and are_equal(saved, ours):
-        return {}
-    differing = (saved.whole() != ours.whole()).reshape(saved.shape[0], -1).any(1).nonzero()[:, 0].tolist()
-    if not ids or not set(differing) <= set(ids):
-        raise InputError(f"{what} holds other values for the frozen {name} than model.source does.")
-    return {
-        f"{path}.lora_tokens": LazyTensor.of(saved.whole()[ids].float() - base[name].whole()[ids].float())
-    }

@@ -12,7 +12,7 @@ from meshwright.config import Config
 from meshwright.config.job import OptimizerConfig
 from meshwright.config.patterns import check_matched, matches
 from meshwright.errors import InputError, list_names
-from meshwright.job.adapter import adapter_tensors
+from meshwright.job.adapter_weights import adapter_tensors
 from meshwright.job.quantize import Quantized, frozen_projections, pack_stage, quantized_among
 from meshwright.job.resolve import Resolved
 from meshwright.kernels.compiling import compiles

@@ -13,7 +13,7 @@ from meshwright.job.build import Model
 from meshwright.job.quantize import fill_quantized
 from meshwright.models.language.head import SCORE
 from meshwright.models.language.provider import as_language_model
-from meshwright.models.lora.names import initialize_adapter, is_adapter
+from meshwright.models.lora.names import TOKENS, initialize_adapter, is_adapter
 from meshwright.models.provider import ModelProvider
 from meshwright.runtime.fit import check_fit
 from meshwright.runtime.session import Runtime
@@ -32,7 +32,8 @@ def fill_model(
     with runtime.raise_on_all_ranks():
         for shard in missing:
             _raw(shard).fill_(_unset(shard))
-        given = fill(missing, model.given()) if any(shard.trainable for shard in missing) else set()
+        may_be_given = any(shard.trainable or is_adapter(shard.name) for shard in missing)
+        given = fill(missing, model.given()) if may_be_given else set()
         wanted = [shard for shard in missing if not (is_adapter(shard.name) or shard.name in given)]
         loaded = {*given, *(model.provider.load(wanted, runtime) if wanted else ())}
         for shard in (shard for shard in missing if shard.name not in loaded):
@@ -135,6 +136,17 @@ def require_same_scale(config: Config, checkpoint: Checkpoint) -> None:
         raise InputError(
             f"lora.alpha={config.lora.alpha:g} would rescale the adapters of {checkpoint.folder}; use "
             f"{then:g}, or set checkpoint.allow_changes=true to rescale them."
+        )
+
+
+def require_same_tokens(config: Config, checkpoint: Checkpoint) -> None:
+    """A checkpoint holds the trained rows of tokens without their ids."""
+    recorded = checkpoint.run.identity
+    then = {*recorded.get("lora.train_tokens", ()), *range(*recorded.get("model.new_tokens") or (0,))}
+    if then != {*config.trained_tokens} and any(name.endswith(TOKENS) for name in checkpoint.under(MODEL)):
+        raise InputError(
+            f"{checkpoint.folder} has trained the rows of other tokens than this job does. To change them, "
+            "export its adapter, and name that as lora.init_from."
         )
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
-from meshwright.checkpoint.store import find_checkpoint
+from meshwright.checkpoint.store import Checkpoint, find_checkpoint
 from meshwright.config import Config
+from meshwright.errors import InputError
 from meshwright.job.build import Model, build_model, without_masters
 from meshwright.job.companions import Companion, naming
 from meshwright.job.fill import fill_model, fill_rest, read_weights
-from meshwright.job.pinning import first_weights
+from meshwright.job.pinning import REFERENCE, first_weights
 from meshwright.job.resolve import Resolved
 from meshwright.runtime.private import foreach_copy_
 from meshwright.runtime.session import Runtime
@@ -98,9 +100,35 @@ def build_frozen(wanted: Frozen, trained: Model, resolved: Resolved, runtime: Ru
 
 def reference_origin(resolved: Resolved, runtime: Runtime) -> str | None:
     """If the initial weights are a reference and come from a checkpoint, what tells it from any other."""
-    if Frozen() not in [run.model for run in resolved.task.forward_passes().values()]:
-        return None
-    if (branch := first_weights(resolved.config)) is None:
+    if not _runs_first_weights(resolved) or (branch := first_weights(resolved.config)) is None:
         return None
     checkpoint = find_checkpoint(branch, runtime, checksums=False)
     return f"step {checkpoint.step}, saved at {checkpoint.run.time}"
+
+
+def _runs_first_weights(resolved: Resolved) -> bool:
+    return Frozen() in [run.model for run in resolved.task.forward_passes().values()]
+
+
+def require_same_frozen(resolved: Resolved, runtime: Runtime, checkpoint: Checkpoint) -> None:
+    """Refuse to judge a checkpoint against other frozen models than it was trained with."""
+    now: dict[str, Any] = {k: v for other in resolved.companions.values() for k, v in other.identity.items()}
+    if _runs_first_weights(resolved):
+        now[REFERENCE] = reference_origin(resolved, runtime)
+        now["lora.init_from"] = resolved.adapter and resolved.adapter.identity
+        now["model.source"] = resolved.provider.identity().get("model.source")
+    for key, value in now.items():
+        then = checkpoint.run.identity.get(key)
+        if then not in (None, value) and not resolved.config.checkpoint.allow_changes:
+            raise InputError(
+                f"{checkpoint.folder} was trained against another frozen model ({key}: was {then}, is "
+                f"{value}). Restore that, or set checkpoint.allow_changes=true to use the new one."
+            )
+
+
+def require_same_draw(resolved: Resolved, parent: Checkpoint) -> None:
+    """A branch that continues keeps its parent's reference, which may be drawn from the seed."""
+    config, then = resolved.config, parent.run.identity.get("train.seed")
+    is_drawn = _runs_first_weights(resolved) and not (config.model.source or first_weights(config))
+    if is_drawn and then != config.train.seed:
+        raise InputError(f"train.seed={config.train.seed} would draw another reference model; use {then}.")

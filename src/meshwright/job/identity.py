@@ -10,7 +10,7 @@ import torch
 
 from meshwright.checkpoint.store import Checkpoint
 from meshwright.config import Config
-from meshwright.job.pinning import FIRST_WEIGHTS, first_weights, recorded_implementation
+from meshwright.job.pinning import FIRST_WEIGHTS, REFERENCE, first_weights, recorded_implementation
 from meshwright.job.resolve import Resolved
 from meshwright.runtime.device import compute_dtype
 
@@ -64,7 +64,7 @@ def identity(resolved: Resolved, dtype: torch.dtype, reference_origin: str | Non
     values[_DTYPE] = _name(dtype)
     if resolved.code.model is None and resolved.language:
         values[_IMPLEMENTATION] = resolved.language.implementation
-    values["checkpoint.branch_from, the reference model"] = reference_origin
+    values[REFERENCE] = reference_origin
     if reference_origin and resolved.config.checkpoint.branch_mode == "continue":
         values[FIRST_WEIGHTS] = first_weights(resolved.config)
     values["lora.init_from"] = resolved.adapter and resolved.adapter.identity

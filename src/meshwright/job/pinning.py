@@ -20,6 +20,7 @@ from meshwright.weights.adapter import Adapter
 from meshwright.weights.source import Source, open_source
 
 logger = logging.getLogger(__name__)
+REFERENCE = "checkpoint.branch_from, the reference model"
 FIRST_WEIGHTS = "checkpoint.branch_from, of the first parent"
 
 
@@ -68,13 +69,19 @@ def began_without_new_tokens(config: Config) -> bool:
 
 
 def first_weights(config: Config) -> str | None:
-    """The checkpoint whose weights the run began with. A branch that continues began as its parent did."""
+    """The checkpoint whose weights the run began with.
+
+    A branch that continues its parent's task began as its parent did.
+    """
     branch = config.checkpoint.branch_from
     if branch is None or config.checkpoint.branch_mode != "continue":
         return branch
     if recorded := _newest_record(home_of(config))[0]:
         return recorded.get(FIRST_WEIGHTS)
     parent = find_checkpoint(branch, checksums=False)
+    task = parent.run.identity.get("task.name", "language"), parent.run.identity.get("code.task")
+    if task != (config.task.name, config.code.task):
+        return branch
     has_continued = parent.trainer and parent.trainer.config["checkpoint"].get("branch_mode") == "continue"
     return parent.run.identity.get(FIRST_WEIGHTS if has_continued else "checkpoint.branch_from")
 

@@ -29,6 +29,7 @@ from meshwright.job.pinning import (
 from meshwright.job.quantize import check_quantize
 from meshwright.job.tokens import warn_of_untrained_end, with_new_tokens
 from meshwright.models.choose import language_provider, own_provider
+from meshwright.models.language.head import SCORE
 from meshwright.models.language.provider import LanguageModelProvider, as_language_model
 from meshwright.models.provider import ModelProvider
 from meshwright.tasks.choose import named_task
@@ -88,10 +89,9 @@ def resolve(
     config, adapter = pin_adapter(pin_task(config))
     config, source = pin_source(config)
     if code.model is None:
-        config = _with_vocabulary(pin_model(config, source), source)
+        config = _with_vocabulary(pin_model(config, source), source, adapter)
     task = code.task or named_task(config.task)
-    if config.lora and config.lora.dropout and not task.traits.dropout:
-        raise InputError("lora.dropout would have no effect, since the task turns dropout off; leave it out.")
+    config = _following(task, config, code)
     if config.model.quantize:
         check_quantize(layout)
     companions = open_companions(task, config)
@@ -167,7 +167,19 @@ def resolve_model(config: Config) -> Resolved:
     return replace(resolved, config=resolved.config.model_copy(update=kept))
 
 
-def _with_vocabulary(config: Config, source: Source | None) -> Config:
+def _following(task: Task, config: Config, code: Code) -> Config:
+    """Write into the job the defaults that follow from its task's traits."""
+    optimizer = config.optimizer
+    if config.lora and config.lora.dropout and not task.traits.dropout:
+        raise InputError("lora.dropout would have no effect, since the task turns dropout off; leave it out.")
+    if task.traits.rows != "documents" and code.data is None and "pack" not in config.data.model_fields_set:
+        config = config.replace(data={"pack": False})
+    if task.traits.scores and optimizer.name == "muon" and "muon_except" not in optimizer.model_fields_set:
+        config = config.replace(optimizer={"muon_except": [*optimizer.muon_except, SCORE]})
+    return config
+
+
+def _with_vocabulary(config: Config, source: Source | None, adapter: Adapter | None) -> Config:
     data = config.data
     if source is None:
         if config.model.new_tokens:
@@ -176,7 +188,7 @@ def _with_vocabulary(config: Config, source: Source | None) -> Config:
     tokenizer = (
         open_tokenizer(config, source) if data.tokenizer or data.add_tokens or data.eos_token else None
     )
-    return with_new_tokens(config, source, tokenizer, began_without_new_tokens(config))
+    return with_new_tokens(config, source, adapter, tokenizer, began_without_new_tokens(config))
 
 
 def task_of(config: Config) -> Task:
@@ -261,7 +273,9 @@ def _refuse_unused(config: Config, code: Code) -> None:
 
 def open_tokenizer(config: Config, source: Source | None) -> Tokenizer | None:
     if config.data.tokenizer is not None:
-        tokenizer = load_tokenizer(config.data.tokenizer)
+        pinned = {config.task.frozen_source: config.task.revision}
+        pinned |= {config.lora.init_from: config.lora.revision} if config.lora else {}
+        tokenizer = load_tokenizer(config.data.tokenizer, pinned.get(config.data.tokenizer))
     elif source is not None and source.has_tokenizer:
         tokenizer = load_tokenizer(source.name, source.revision)
     elif source is not None and (config.data.add_tokens or config.data.eos_token):

@@ -13,6 +13,7 @@ from meshwright.config.samples import Sampling
 from meshwright.data.tokenizers.base import Tokenizer
 from meshwright.errors import InputError
 from meshwright.job.resolve import Resolved
+from meshwright.job.tokens import ends_in_common
 from meshwright.step.engine import Engine
 from meshwright.step.task_calls import reports_loss
 
@@ -23,11 +24,12 @@ class Draft:
 
     prompt: list[int]
     room: int
+    stops: set[int]
     written: list[int]
 
-    def add(self, token: int, tokenizer: Tokenizer) -> None:
-        self.room = 0 if token in tokenizer.stop_ids else self.room - 1
-        self.written += [] if token in tokenizer.stop_ids else [token]
+    def add(self, token: int) -> None:
+        self.room = 0 if token in self.stops else self.room - 1
+        self.written += [] if token in self.stops else [token]
 
     def text(self, tokenizer: Tokenizer) -> str:
         """Decoded with the prompt, since some tokenizers drop the space that a first token begins with."""
@@ -44,16 +46,21 @@ def start_drafts(resolved: Resolved, prompts: Sequence[str], sampling: Sampling)
         raise InputError("The job has no tokenizer, so it cannot read a prompt.")
     chat = data.chat and tokenizer.has_chat_template if sampling.chat is None else sampling.chat
     most, drafts = language and language.max_positions, []
+    settings = (
+        language.source.config | language.source.generation_config() if language and language.source else {}
+    )
+    stops = {*tokenizer.stop_ids, *ends_in_common(resolved.config, tokenizer, settings.get("eos_token_id"))}
     for prompt in prompts:
+        if not isinstance(prompt, str):
+            raise InputError(f"A prompt must be text, not {type(prompt).__name__}.")
         # With no prompt, start where a document has just ended.
         ids = tokenizer.encode_prompt(prompt, chat, data.chat_template_kwargs) or list(tokenizer.stop_ids[:1])
         if not ids:
             raise InputError("The prompt is empty, and the tokenizer has no token to start from.")
         if most and len(ids) >= most:
             raise InputError(f"The prompt's {len(ids)} tokens leave none of the model's {most} positions.")
-        drafts.append(
-            Draft(ids, min(sampling.max_tokens, most - len(ids)) if most else sampling.max_tokens, [])
-        )
+        room = min(sampling.max_tokens, most - len(ids)) if most else sampling.max_tokens
+        drafts.append(Draft(ids, room, stops, []))
     return drafts
 
 
@@ -102,7 +109,7 @@ def sample(
             for index, token in (
                 entry for rank in runtime.all_gather_objects(mine) for entry in rank.items()
             ):
-                drafts[index].add(token, tokenizer)
+                drafts[index].add(token)
     return [draft.text(tokenizer) for draft in drafts]
 
 

@@ -10,7 +10,8 @@ from meshwright.checkpoint.schema import MODEL, TaskState, TrainerState
 from meshwright.checkpoint.store import Checkpoint
 from meshwright.checkpoint.tree import pack, unpack
 from meshwright.job.build import Model
-from meshwright.job.fill import fill_rest, keyed, read_weights, require_same_scale
+from meshwright.job.fill import fill_rest, keyed, read_weights, require_same_scale, require_same_tokens
+from meshwright.models.lora.names import is_adapter
 from meshwright.runtime.private import map_tensors
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.shards import Shard
@@ -38,7 +39,7 @@ class Start:
 def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], TrainerState]:
     """Collect what a checkpoint holds. A collective call. The shards are the live tensors, not copies."""
     model, runtime = engine.model, engine.runtime
-    kept = [s for s in model.weights.parameters if s.trainable or with_frozen]
+    kept = [s for s in model.weights.parameters if s.trainable or with_frozen or is_adapter(s.name)]
     kept += [shard for shard in model.weights.buffers if shard.name not in model.weights.transient]
     with runtime.raise_on_all_ranks():
         shards = keyed(kept) + [_optimizer_shard(*entry) for entry in engine.optimizers.state()]
@@ -69,6 +70,7 @@ def restore(engine: Engine, start: Start | None) -> None:
     have: set[str] = set()
     if start is not None:
         with engine.runtime.raise_on_all_ranks():
+            require_same_tokens(engine.config, start.checkpoint)
             have = read_weights(engine.model, start.checkpoint, start.resumed)
             if not start.resumed:
                 require_same_scale(engine.config, start.checkpoint)
@@ -103,7 +105,7 @@ def saves_frozen(engine: Engine, start: Start | None) -> bool:
     """Whether checkpoints hold the frozen weights. They must if a resume could not find them elsewhere."""
     wanted = engine.config.model.save_frozen
     is_known = engine.resolved.code.model is None or "model.source" in engine.model.provider.identity()
-    frozen = engine.model.shapes.keys() - engine.model.trained
+    frozen = {name for name in engine.model.shapes.keys() - engine.model.trained if not is_adapter(name)}
     inherited = start is not None and not frozen.isdisjoint(start.checkpoint.under(MODEL))
     return inherited or (not (engine.config.lora and is_known) if wanted is None else wanted)
 

@@ -50,5 +50,5 @@ def generate(
         while draft.room:
             logits = next_logits(torch.tensor(ids, device=runtime.device), cache)
             ids = [choose_token(logits[: tokenizer.vocab_size], sampling, generator)]
-            draft.add(ids[0], tokenizer)
+            draft.add(ids[0])
     return draft.text(tokenizer)

@@ -28,7 +28,7 @@ from meshwright.guards.pace import Pace
 from meshwright.job.card import job_card
 from meshwright.job.code import Code
 from meshwright.job.fill import require_same_scale
-from meshwright.job.frozen import reference_origin
+from meshwright.job.frozen import reference_origin, require_same_draw, require_same_frozen
 from meshwright.job.identity import identity
 from meshwright.job.resolve import resolve
 from meshwright.job.stored import keep_files, require_same_model
@@ -158,6 +158,8 @@ class Trainer:
         log_opening(engine)
         wanted = identity(self._resolved, runtime.dtype, reference_origin(self._resolved, runtime))
         start, recorded = find_start(config, runtime, wanted)
+        if start is not None and start.continues:
+            require_same_draw(self._resolved, start.checkpoint)
         resumed = start.checkpoint if start and start.resumed else None
         held_out = self._resolved.datasets.held_out
         saver = Saver(
@@ -228,6 +230,8 @@ class Trainer:
         settings = validate(
             Sampling, (section.model_dump(include=set(Sampling.model_fields)) if section else {}) | sampling
         )
+        if "top_k" in sampling and not settings.temperature:
+            raise InputError("top_k would have no effect at a temperature of 0.")
         given = (
             self._prompts() if prompts is None else [prompts] if isinstance(prompts, str) else list(prompts)
         )
@@ -239,6 +243,7 @@ class Trainer:
         checkpoint = find_checkpoint(path, self.runtime)
         require_same_model(self._resolved, checkpoint)
         require_same_scale(self.config, checkpoint)
+        require_same_frozen(self._resolved, self.runtime, checkpoint)
         self._build(Start(checkpoint, resumed=True, optimizer=False))
 
     def state_dict(self) -> dict[str, Tensor]:

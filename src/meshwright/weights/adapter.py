@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
 from meshwright.errors import InputError
 from meshwright.weights.source import Source, open_source
 
@@ -22,6 +24,15 @@ _HARMLESS: dict[str, list[Any]] = {
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
 }
+
+
+class _Types(BaseModel):
+    """The options that are read before the job's own checks see them."""
+
+    base_model_name_or_path: str | None = None
+    modules_to_save: list[str] | None = None
+    target_parameters: list[str] | None = None
+    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,10 @@ def open_adapter(name: str, revision: str | None = None) -> Adapter:
         raise InputError(
             f"{what} has peft_type={settings.get('peft_type')!r}, and only LORA can be continued."
         )
+    try:
+        _Types.model_validate(settings, strict=True)
+    except ValidationError as error:
+        raise InputError(f"{what} has a malformed {error.errors()[0]['loc'][0]} in its {CONFIG}.") from None
     unknown = {k: v for k, v in settings.items() if v and k not in _KNOWN and v not in _HARMLESS.get(k, ())}
     if unknown:
         options = " and ".join(f"{key}={repr(value)[:80]}" for key, value in unknown.items())

@@ -112,6 +112,8 @@ def check_patterns(config: LoraConfig, whole_model: nn.Module) -> None:
             raise InputError(
                 f"lora.targets: {pattern!r} {cause} an adapter; the layers that can are {kinds}."
             )
+    if config.dropout and not targeted_layers(whole_model, config):
+        raise InputError("lora.dropout would have no effect on the adapters of experts; leave it out.")
     check_matched("lora.also_train", config.also_train, _weights(whole_model))
 
 

@@ -27,8 +27,8 @@ class PeftTensor(NamedTuple):
     shape: tuple[int, ...]
     """Its shape in the file."""
     export: Callable[..., Tensor] = lambda tensor, base: tensor
-    load: Callable[..., Tensor] = lambda tensor, base: tensor
-    """Each takes the tensor, and as `base` the tensors of the base model."""
+    """It takes the tensor, and as `base` the tensors of the base model."""
+    load: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
 
 def peft_tensors(
@@ -46,8 +46,8 @@ def peft_tensors(
                 )
         if has_trained_rows(module):
             weight = aliases.get(f"{name}.weight", f"{name}.weight")
-            plus, minus = (partial(_with_rows, weight, module.token_ids, sign) for sign in (1, -1))
-            tensor = PeftTensor(name + TOKENS, tuple(module.lora_tokens.shape), plus, minus)
+            export = partial(_with_rows, weight, module.token_ids)
+            tensor = PeftTensor(name + TOKENS, tuple(module.lora_tokens.shape), export)
             for holder in (weight, *(alias for alias in aliases if aliases[alias] == weight)):
                 found[PREFIX + rename(holder.removesuffix(".weight")) + ROWS] = tensor
         stacks = [stack for stack in stacks_of(module) if stack in adapters_of(module)]
@@ -64,15 +64,15 @@ def _of_stack(name: str, weight: Tensor) -> PeftTensor:
         name,
         tuple(to_peft(weight, is_down).shape),
         lambda tensor, base: to_peft(tensor, is_down),
-        lambda tensor, base: from_peft(tensor, is_down, len(weight)),
+        lambda tensor: from_peft(tensor, is_down, len(weight)),
     )
 
 
-def _with_rows(weight: str, ids: list[int], sign: int, tensor: Tensor, base: Tensors) -> Tensor:
+def _with_rows(weight: str, ids: list[int], tensor: Tensor, base: Tensors) -> Tensor:
     """PEFT stores the rows themselves, and the model what is added to them."""
     table = base[weight]
     span = table.read(Box((ids[0], 0), (ids[-1] + 1 - ids[0], table.shape[1])))
-    return tensor.float() + sign * span[torch.tensor(ids) - ids[0]].float()
+    return tensor.float() + span[torch.tensor(ids) - ids[0]].float()
 
 
 def converted(tensor: LazyTensor, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> LazyTensor:
