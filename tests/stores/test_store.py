@@ -95,10 +95,40 @@ def test_a_url_anywhere_else_is_refused(tmp_path, key):
         train(chaos_job(tmp_path, 2).replace(**{section: {name: "s3://bucket/place"}}))
 
 
-def test_a_url_with_credentials_is_refused_without_showing_them(tmp_path):
+@pytest.mark.parametrize("url", [f"s3://key:{SECRET}@bucket/run", f"s3://{SECRET}@bucket/run"])
+def test_a_url_with_credentials_is_refused_without_showing_them(tmp_path, url):
     with pytest.raises(InputError) as refusal:
-        job(tmp_path, f"s3://key:{SECRET}@bucket/run")
+        job(tmp_path, url)
     assert SECRET not in str(refusal.value)
+
+
+def test_a_store_may_not_be_a_pattern_and_may_be_the_runs_folder(tmp_path, on_disk):
+    with pytest.raises(InputError, match="may not hold"):
+        job(tmp_path, "s3://bucket/run[1]")
+    train(job(tmp_path, tmp_path, train={"stop_at": 2}))
+    assert_as_on_disk(train(job(tmp_path, tmp_path)), tmp_path, on_disk[1])
+
+
+def test_a_checkpoint_that_lost_its_manifest_is_kept_and_the_run_does_not_start_over(tmp_path, store):
+    for stop in (2, 4):
+        train(job(tmp_path / "run", store, train={"stop_at": stop}))
+    (list_checkpoints(store)[-1][1] / folders.MANIFEST).remove()
+    train(job(tmp_path / "run", store, train={"stop_at": 3}))
+    assert any(name.startswith("step-000004.damaged-1/rank") for name in (store / "checkpoints").files())
+    for _, folder in list_checkpoints(store):
+        (folder / folders.MANIFEST).remove()
+    before = (store / "checkpoints").files().keys(), (store / "metrics.jsonl").read_bytes()
+    with pytest.raises(InputError, match="its checkpoints are gone"):
+        train(job(tmp_path / "fresh", store))
+    assert before == ((store / "checkpoints").files().keys(), (store / "metrics.jsonl").read_bytes())
+
+
+def test_a_folder_keeps_its_history_when_it_is_given_another_runs_store(tmp_path, store):
+    for name, stop in (("mine", 1), ("other", 2)):
+        train(job(tmp_path / name, store / name, train={"stop_at": stop}))
+    with pytest.raises(InputError, match="has the history of"):
+        train(job(tmp_path / "mine", store / "other"))
+    assert len(list(read_history(tmp_path / "mine"))) == 1
 
 
 @pytest.mark.parametrize("name", ["rank-00000", "manifest"])

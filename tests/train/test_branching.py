@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from meshwright import InputError, LanguageTask, Trainer, setup_distributed
+from meshwright.checkpoint.store import find_checkpoint
+from meshwright.launch.local import launch
 from tests.checkpoint.test_store import rewrite_manifest
 from tests.released import jobs
 from tests.support import curve, run_command, tiny_job, train
@@ -119,3 +121,15 @@ def test_a_state_that_makes_no_sense_is_refused_with_the_reason(tmp_path):
         with pytest.raises(InputError, match=message):
             toys.trainer(config.replace(checkpoint={"allow_changes": True})).fit()
         (folder / "manifest.json").write_bytes(manifest)
+
+
+def open_each_ranks_own(folder):
+    with setup_distributed() as runtime:
+        find_checkpoint(folder / f"seed {runtime.rank}", runtime)
+
+
+def test_ranks_that_find_other_checkpoints_do_not_splice_them(tmp_path):
+    for seed in (0, 1):
+        train(tiny_job(tmp_path / f"seed {seed}", train={"seed": seed, "steps": 1}))
+    with pytest.raises(InputError, match="the checkpoint's checksum"):
+        launch(open_each_ranks_own, 2, tmp_path)

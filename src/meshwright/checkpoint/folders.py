@@ -5,13 +5,14 @@ No torch.
 
 import fcntl
 import itertools
+import logging
 import os
 import re
 import shutil
 import stat
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from typing import Any
 from meshwright.runtime.disk import flush
 from meshwright.runtime.urls import Location, Url
 
+logger = logging.getLogger(__name__)
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-([0-9]{6,})(\.damaged-[0-9]+)?")
 
@@ -96,7 +98,8 @@ class Disk:
             scratch = folder.rename(scratch_name(folder))
         scratch.unlink() if scratch.is_symlink() else shutil.rmtree(scratch)
 
-    def remove_unfinished(self, checkpoints: Any) -> None:
+    def remove_unfinished(self, checkpoints: Any, committed: Collection[int]) -> None:
+        """`committed` has the steps that the run is known to have saved."""
         for path in checkpoints.glob(".step-*.partial"):
             shutil.rmtree(path, ignore_errors=True)
 
@@ -149,11 +152,17 @@ class ObjectStore(Disk):
         (folder / MANIFEST).remove()
         folder.remove()
 
-    def remove_unfinished(self, checkpoints: Url) -> None:
+    def remove_unfinished(self, checkpoints: Url, committed: Collection[int]) -> None:
+        listed = [step for step, _ in list_checkpoints(checkpoints.parent)]
         folders = {name.partition("/")[0] for name in checkpoints.files()} - set(self.names(checkpoints))
-        for name in folders:
-            if (match := _NAME.fullmatch(name)) and not match[2]:
-                (checkpoints / name).remove()
+        for match in (match for match in map(_NAME.fullmatch, folders) if match and not match[2]):
+            step, folder = int(match[1]), checkpoints / match[0]
+            if step not in committed or step < max(listed, default=0):  # A save or a removal was cut short.
+                folder.remove()
+            elif listed:
+                logger.warning(
+                    "%s has no %s. Keeping it as %s.", folder.name, MANIFEST, set_aside(folder).name
+                )
 
     def move(self, folder: Url, target: Url) -> None:
         for name in sorted(folder.files(), key=MANIFEST.__eq__):

@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 
 from meshwright.config import Config
-from meshwright.config.paths import cache_root, expanded, is_url
+from meshwright.config.paths import absolute, cache_root, expanded, is_url
 from meshwright.errors import InputError
 from meshwright.runtime.disk import write_atomically
 from meshwright.runtime.urls import Location, Url, locate
@@ -17,8 +17,9 @@ KEPT = "source_files"
 
 
 def store_of(config: Config) -> Url | None:
-    """A folder as `checkpoint.dir` is treated as a store too."""
-    return None if config.checkpoint.dir is None else _as_url(config.checkpoint.dir)
+    """A folder as `checkpoint.dir` is treated as a store too, unless it is the run's own."""
+    place = config.checkpoint.dir
+    return None if place is None or absolute(place) == absolute(config.run.dir) else _as_url(place)
 
 
 def home_of(config: Config) -> Location:

@@ -4,6 +4,7 @@ import logging
 import math
 import socket
 import weakref
+import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -183,6 +184,7 @@ def _open_intact(folder: Location, runtime: Runtime, checksums: bool) -> Checkpo
         if isinstance(first, Damaged):
             _confirm(first, folder, runtime)
         raise first from None
+    runtime.require_same({"the checkpoint's checksum": f"{zlib.crc32(repr(checkpoint.files).encode()):08x}"})
     return checkpoint
 
 

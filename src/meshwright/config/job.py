@@ -227,6 +227,9 @@ class Config(Section):
         places = [self.checkpoint.dir, self.checkpoint.branch_from, self.export.dir, *(s.path for s in data)]
         for url in filter(is_url, places):
             check_url(str(url), "A URL of the job")
+        for place in (self.checkpoint.dir, self.export.dir if is_url(self.export.dir) else None):
+            if place and set(place) & set("*?["):  # fsspec would remove whatever matches.
+                raise ValueError("checkpoint.dir, and a URL as export.dir, may not hold *, ? or [")
         for key in _LOCAL_PATHS:
             section, name = key.split(".")
             if is_url(getattr(getattr(self, section), name, None)):

@@ -17,7 +17,9 @@ def is_url(path: object) -> bool:
 
 def check_url(url: str, what: str) -> None:
     """A job's settings are logged and stored, so no URL may hold a secret. Nor does the error repeat it."""
-    if re.match(r"[^/]*://[^/@]*:[^@]*@", url) or re.search(r"\?.*=", url):
+    if re.match(r"[^/]*://[^/@]*:[^@]*@|(https?|s3a?|gc?s)://[^/]*@", url, re.IGNORECASE) or re.search(
+        r"\?.*=", url
+    ):
         raise InputError(
             f"{what} seems to hold credentials or options. Give those in the store's usual places, such as "
             "AWS_ACCESS_KEY_ID, AWS_ENDPOINT_URL or ~/.aws."

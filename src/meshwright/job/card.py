@@ -27,6 +27,7 @@ def job_card(resolved: Resolved) -> dict[str, Any]:
     card = {f"{name}.{key}": value for name, section in sections for key, value in (section or {}).items()}
     card |= {
         "checkpoint.dir is set": bool(config.checkpoint.dir),
+        "checkpoint.branch_from is set": bool(config.checkpoint.branch_from),
         "export.dir is set": bool(config.export.dir),
     }
     card |= {f"the version of {name}": version(name) for name in ("torch", "transformers")}

@@ -97,8 +97,13 @@ def _card(config: Config, nproc: int, least: int, most: int) -> dict[str, Any]:
     """Prepare the job on this node before it joins, so that its bad input cannot end a job that runs."""
     config.distributed.resolve(nproc * most)
     resolved = resolve(config, nproc * least, progress=True)
-    base = resolved.provider.identity().get("model.source")
-    return job_card(resolved) | {"model.source": base, "--nproc": nproc, "--nnodes": f"{least}:{most}"}
+    card = job_card(resolved) | {"model.source": resolved.provider.identity().get("model.source")}
+    card["lora.init_from"] = resolved.adapter and resolved.adapter.identity
+    if least < most:  # Each regrouping is a resume, which compares this path with the checkpoint's.
+        card["checkpoint.branch_from"] = resolved.config.checkpoint.branch_from
+    for companion in resolved.companions.values():
+        card |= companion.identity
+    return card | {"--nproc": nproc, "--nnodes": f"{least}:{most}"}
 
 
 def _ranks_here(nproc: int | None, kind: str, take_all: bool) -> int:

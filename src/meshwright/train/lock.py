@@ -21,10 +21,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from meshwright.checkpoint.folders import list_checkpoints, storage_of
-from meshwright.checkpoint.home import download_run, home_of, store_of
+from meshwright.checkpoint.home import download_run, follow, home_of, store_of
 from meshwright.config import Config
 from meshwright.errors import InputError, RunError
-from meshwright.observe.events import read_events
+from meshwright.observe import events
 from meshwright.observe.history import check_run_version
 from meshwright.runtime.disk import write_atomically
 from meshwright.runtime.environment import JOB_VARIABLE
@@ -84,8 +84,9 @@ def holding_run(config: Config, runtime: Runtime) -> Iterator[Lease]:
                 if store is not None:
                     _take_store(store, folder, mine, resources)
                 check_run_version(folder)
-                read_events(folder)  # This refuses an unknown version before the job adds lines of its own.
-                storage_of(home).remove_unfinished(home / "checkpoints")
+                # Reading also refuses an unknown version, before the job adds lines of its own.
+                saved = {event.step for event in events.read_events(folder) if event.kind == "checkpoint"}
+                storage_of(home).remove_unfinished(home / "checkpoints", saved)
         _require_one_view(home, mine["token"], runtime)
         patient = store and replace(store, patience=runtime.layout.timeout_sec / 2)
         yield Lease(folder, patient, mine["token"], resources)
@@ -151,7 +152,9 @@ def _take_store(store: Url, folder: Path, mine: dict[str, Any], resources: ExitS
         (store / LEASE).write_bytes(json.dumps(mine).encode())
     except FileNotFoundError as error:
         raise InputError(f"Cannot write to checkpoint.dir={str(store)!r}: {error}.") from None
-    if list_checkpoints(store):
+    if list_checkpoints(store) or (store / events.FILE).exists():  # It may have lost its checkpoints.
+        if (earlier := follow(folder)) not in (folder, store):
+            raise InputError(f"{folder} has the history of {earlier}; use another run.dir for {store}.")
         download_run(store, folder)
 
 
