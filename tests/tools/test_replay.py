@@ -47,16 +47,19 @@ def test_any_step_can_be_replayed_or_listed(spiked, step):
 def test_a_replay_of_another_job_or_of_no_step_is_refused(spiked):
     for arguments, message in [
         ((5, "optimizer.lr=1"), "differ: optimizer.lr"),
+        ((5, "--data-only", "train.seed=5"), "differ: train.seed"),
+        ((5, "train.skip_steps=[4]"), "skip_steps would have no effect"),
         ((99,), "not logged a step 99"),
     ]:
         status, output = run_command("replay", spiked, "--step", *arguments)
         assert status == 2 and message in output, output
 
 
-def test_a_replay_does_not_cross_a_change_of_the_job(tmp_path):
+@pytest.mark.parametrize("change", [{"train": {"global_batch_size": 3}}, {"optimizer": {"lr": 0.1}}])
+def test_a_replay_does_not_cross_a_change_of_the_job(tmp_path, change):
     config = tiny_job(tmp_path, train={"stop_at": 2}, checkpoint={"keep": 1, "allow_changes": True})
     train(config)
-    train(config.replace(train={"stop_at": 4, "global_batch_size": 3}))
+    train(config.replace(train={"stop_at": 4}).replace(**change))
     for flags in ([], ["--data-only"]):
         status, output = run_command("replay", tmp_path, "--step", 3, *flags)
         assert status == 2 and "The job changed between steps 0 and 4" in output, output
@@ -114,6 +117,12 @@ def test_status_tells_a_live_run_from_a_stopped_and_a_finished_one(tmp_path, spi
     assert re.search(r"not running.*checkpoint +step 2", run_command("status", tmp_path)[1], re.S)
     assert re.search(r"finished.*held out.*rolled back to pass over", run_command("status", spiked)[1], re.S)
     assert run_command("status", tmp_path / "logs")[0] == 2
+
+
+def test_status_knows_a_run_that_patience_has_finished(tmp_path):
+    train(tiny_job(tmp_path, optimizer={"lr": 0}, train={"eval_every": 1, "patience": 1}))
+    output = run_command("status", tmp_path)[1]
+    assert re.search(r"state +finished.*step +2 of 10.*held out", output, re.S) and "time left" not in output
 
 
 def test_an_average_is_the_mean_of_the_newest_checkpoints(spiked, tmp_path):

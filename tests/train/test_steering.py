@@ -15,7 +15,7 @@ from meshwright.observe.events import read_events
 from meshwright.observe.history import read_history
 from meshwright.tools.report.runs import read_runs
 from meshwright.train.trainer import Trainer
-from tests.support import curve, stored_tensors, tiny_job, train, write_rows
+from tests.support import curve, stored_tensors, tiny_job, train, uneven_rows, write_rows
 from tests.train.steering import GARBAGE, counting_job, skipped
 
 COURSES = {"skip_spikes": (6, [*GARBAGE]), "rollback": (1, [GARBAGE[0] - 1, *GARBAGE])}
@@ -122,3 +122,50 @@ def test_a_finished_wsd_run_says_how_to_extend_it_and_that_is_the_longer_run(tmp
         train(longer)
     direct = train(longer.replace(run={"dir": str(tmp_path / "direct")}))
     assert curve(train(fork_of(longer, 8, tmp_path / "fork"))) == curve(direct[8:])
+
+
+def test_a_fork_keeps_its_parents_warm_up_and_says_if_its_rate_jumps(tmp_path):
+    config = tiny_job(tmp_path / "parent", schedule={"name": "wsd", "warmup_steps": None})
+    peak = train(config)[7]["lr"]
+    longer = fork_of(config, 8, tmp_path / "longer").replace(train={"steps": 400, "stop_at": 9})
+    train(longer)
+    assert curve(train(longer.replace(train={"stop_at": 10})), "lr") == [peak, peak]
+    assert "The rate jumps" not in (tmp_path / "longer/logs/rank-0.log").read_text()
+    train(fork_of(config, 8, tmp_path / "steep").replace(schedule={"decay_ratio": 0.5}))
+    assert "The rate jumps: at step 8 it was 1 " in (tmp_path / "steep/logs/rank-0.log").read_text()
+
+
+def test_a_fork_that_would_lose_its_place_or_be_ignored_is_refused(tmp_path):
+    files = [write_rows(tmp_path / f"{seed}.jsonl", uneven_rows(60, seed=seed)) for seed in (1, 2)]
+    length = {"steps": None, "epochs": 1, "global_batch_size": 4, "stop_at": 4}
+    train(config := tiny_job(tmp_path / "parent", data={"train": files}, train=length))
+    fork = fork_of(config, 4, tmp_path / "fork").replace(train={"stop_at": 5})
+    train(fork.replace(run={"dir": str(tmp_path / "restarted")}, checkpoint={"branch_mode": "restart"}))
+    for sections, message in [
+        ({"data": {"train": files[1]}}, "had another place in the list"),
+        ({"train": {"global_batch_size": 2}}, "has taken 16 samples, but .* count 8"),
+        ({"run": {"dir": config.run.dir}, "checkpoint": {"allow_changes": True}}, "save into its parent"),
+        ({"run": {"dir": str(tmp_path / "restarted")}}, "began with checkpoint.branch_mode=restart"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            train(fork.replace(**sections))
+
+
+def test_a_rollback_crosses_a_change_and_a_phase_and_is_an_event_at_once(tmp_path):
+    phases = [{"step": 9, "global_batch_size": 3}]
+    config = tiny_job(tmp_path, train={"steps": 13, "rollback": 1, "phases": phases}, checkpoint={"keep": 9})
+    changed, task = config.replace(optimizer={"lr": 0.002}), Overflows(range(7, 12))
+    Trainer(config.replace(train={"stop_at": 3}), task=task).fit()
+    Trainer(changed.replace(train={"stop_at": 6}, checkpoint={"allow_changes": True}), task=task).fit()
+    assert Trainer(changed, task=task).fit().status == "finished"
+    assert skipped(read_history(tmp_path)) == [*range(6, 12)]
+    notices = [(event.step, event.text) for event in read_events(tmp_path) if event.kind == "notice"]
+    assert notices == [(3, "went back here, since steps 6 to 11 went wrong")]
+
+
+def test_a_short_last_batch_is_no_spike(tmp_path):
+    rows = [{"input_ids": [1, 2, 3, 4]}] * 80 + [{"input_ids": [9, 200, 31, 77]}]
+    data = {"train": write_rows(tmp_path / "rows.jsonl", rows), "shuffle": False, "pack": False}
+    length = {"steps": None, "epochs": 1, "global_batch_size": 4, "skip_spikes": 1}
+    lines = train(tiny_job(tmp_path / "run", data=data, train=length, optimizer={"lr": 0.03}))
+    assert lines[-1]["loss"] > 2 * lines[-2]["loss"] and 21 not in skipped(lines)

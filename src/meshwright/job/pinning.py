@@ -86,6 +86,19 @@ def first_weights(config: Config) -> str | None:
     return parent.run.identity.get(FIRST_WEIGHTS if has_continued else "checkpoint.branch_from")
 
 
+def pin_warmup(config: Config) -> Config:
+    """A branch that continues keeps its parent's warm-up, whose default follows the run's length."""
+    branch, schedule = config.checkpoint, config.schedule
+    if branch.branch_from is None or branch.branch_mode != "continue" or schedule.warmup_steps is not None:
+        return config
+    recorded = _newest_record(home_of(config))[0]
+    recorded = recorded or find_checkpoint(branch.branch_from, checksums=False).run.identity
+    steps = recorded.get("schedule.warmup_steps")  # The first release did not record the default.
+    return config.replace(
+        schedule={"warmup_steps": schedule.warmup(recorded.get("train.steps", 0)) if steps is None else steps}
+    )
+
+
 def _earlier(config: Config) -> Config:
     """The job that has run in the same folder, or else an empty one."""
     path = home_of(config) / "config.toml"

@@ -24,6 +24,7 @@ from meshwright.job.pinning import (
     pin_model,
     pin_source,
     pin_task,
+    pin_warmup,
     without_packing,
 )
 from meshwright.job.quantize import check_quantize
@@ -86,6 +87,7 @@ def resolve(
     config = _absolute(config)
     code = load_code(config, code or Code())
     _refuse_unused(config, code)
+    config = config if code.schedule else pin_warmup(config)
     config, adapter = pin_adapter(pin_task(config))
     config, source = pin_source(config)
     if code.model is None:

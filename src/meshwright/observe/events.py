@@ -12,7 +12,7 @@ from meshwright.errors import InputError, check_version
 logger = logging.getLogger(__name__)
 FILE = "events.jsonl"
 VERSION = 1
-Kind = Literal["start", "checkpoint", "skip", "rollback"]
+Kind = Literal["start", "checkpoint", "skip", "rollback", "change", "notice", "finish"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Event:
     """The steps taken before the event. A start at a step above 0 is a resume."""
     layout: str
     text: str = ""
-    """What a `skip` or a `rollback` did and why, or the checkpoint that a `start` branched from."""
+    """What was done and why, or the checkpoint that a `start` branched from."""
     total_steps: int | None = None
     """The run's length at a `start`."""
 

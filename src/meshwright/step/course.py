@@ -38,10 +38,11 @@ class Course:
             return "the run was rolled back to pass over it"
         return "train.skip_steps lists it" if step in self._listed else None
 
-    def limits(self, step: int) -> Limits | None:
+    def limits(self, step: int, is_short: bool = False) -> Limits | None:
+        """A batch that `is_short`, as the last may be, varies more than the others, and is no spike."""
         if self.planned(step):
             return Limits(-math.inf, -math.inf)
-        return self._usual() if self._skips_spikes(step) else None
+        return self._usual() if self._skips_spikes(step) and not is_short else None
 
     def _skips_spikes(self, step: int) -> bool:
         """Bad data may go on after the steps that a rollback passes over."""
@@ -84,9 +85,9 @@ class Course:
             return None
         if self._train.rollback:  # The update before the first bad step may be the cause.
             return range(step - state.streak, step + 1)
-        self.forget()
+        state.recent, state.streak = [], 0
         return None
 
     def forget(self) -> None:
-        """The recent steps no longer say what is usual."""
-        self.state.recent, self.state.streak = [], 0
+        """The recent steps no longer say what is usual. A streak goes on while gradients are not finite."""
+        self.state.recent = []

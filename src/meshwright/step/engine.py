@@ -136,7 +136,7 @@ class Engine:
             counts=self.model.provider.count_step(list(self.model.stages.values()), runtime),
             metrics=self.metrics.reduce(runtime.mesh.world.group) if is_logged else None,
             sources=sources,
-            limits=self.course.limits(step),
+            limits=self.course.limits(step, len(batch.indices.picks) < self.config.train.batch_size_at(step)),
         )
 
     def update(self, totals: DeviceTotals) -> None:

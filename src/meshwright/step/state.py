@@ -34,6 +34,8 @@ class Start:
     """Whether to load the optimizer's state."""
     continues: bool = False
     """Whether a branch goes on from the checkpoint's step, and not from step 0."""
+    changed: tuple[str, ...] = ()
+    """The keys of the identity that a resume changes."""
 
 
 def capture(engine: Engine, with_frozen: bool) -> tuple[list[Shard], TrainerState]:

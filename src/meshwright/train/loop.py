@@ -75,9 +75,9 @@ class Loop:
         saver.writer.wait()
         engine.runtime.barrier()
         if self._has_stalled:
-            logger.info(
-                "%d evaluations in a row have not lowered the loss.", engine.progress.stale_evaluations
-            )
+            cause = f"{engine.progress.stale_evaluations} evaluations in a row have not lowered the loss"
+            logger.info("%s.", cause)
+            self.reporter.note("finish", f"finished, since {cause}")
         is_done = engine.progress.step >= engine.resolved.total_steps or self._has_stalled
         return Result(
             "finished" if is_done else "preempted" if preempted else "stopped", engine.progress.step, record
@@ -152,6 +152,7 @@ class Loop:
             self.reporter.note("skip", f"skipped, since {self.engine.why_skipped(totals)}")
         if steps := course.observe(step, totals.loss, totals.grad_norm, totals.is_passed):
             self.saver.writer.wait()
+            self.reporter.note("notice", f"steps {steps[1]} to {step} went wrong, and call for a rollback")
             raise Rollback(steps, course.state.passed)
 
     @contextmanager

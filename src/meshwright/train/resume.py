@@ -17,35 +17,34 @@ from meshwright.runtime.agreement import show
 from meshwright.runtime.session import Runtime
 from meshwright.runtime.urls import Location
 from meshwright.step.state import Start
+from meshwright.train.continuity import after_decay, place_is_lost, warn_of_jump
 
 logger = logging.getLogger(__name__)
 _BRANCH = "checkpoint.branch_from"
 
 
-def find_start(config: Config, runtime: Runtime, identity: Identity) -> tuple[Start | None, Identity]:
+def find_start(
+    config: Config, runtime: Runtime, identity: Identity, is_rollback: bool = False
+) -> tuple[Start | None, Identity]:
     """The run's newest intact checkpoint, or else the one it branches from, or else None. A collective call.
 
     Also returns the identity that the run's checkpoints record, which adds where the run branched from.
+    A rollback may go back to before a change that the run was allowed.
     """
     settings, run_dir = config.checkpoint, expanded(config.run.dir).absolute()
     identity = json.loads(json.dumps(identity)) | {_BRANCH: settings.branch_from}  # As a manifest holds it.
     runtime.require_same(identity | {_BRANCH: settings.branch_from is not None})
     if checkpoint := newest_intact(home := home_of(config), runtime):
         recorded = recorded_identity(checkpoint, identity, config, runtime.device)
-        if (
-            settings.dir
-            and settings.branch_from
-            and f"{follow(settings.branch_from)}/".startswith(f"{home}/")
-        ):
-            raise InputError(
-                f"The branch would save into its parent, {home}; give it another checkpoint.dir."
-            )
+        _require_same_branch(checkpoint, config, home)
         identity[_BRANCH] = identity[_BRANCH] or recorded.get(_BRANCH)
-        changes, advice = _differences(recorded, identity), _after_decay(checkpoint, config, identity)
-        _require_unchanged(checkpoint, changes + advice, settings.allow_changes)
+        changes, advice = _differences(recorded, identity), after_decay(checkpoint, config, identity)
+        _require_unchanged(checkpoint, changes + advice, settings.allow_changes or is_rollback)
+        if fault := place_is_lost(checkpoint, config, identity) if changes else None:
+            logger.warning("%s", fault)
         _require_skips_ahead(checkpoint, config)
         _set_aside_newer(home, checkpoint, runtime)
-        return Start(checkpoint, resumed=True, optimizer=True), identity
+        return Start(checkpoint, True, optimizer=True, changed=_changed(recorded, identity)), identity
     _require_never_saved(run_dir, runtime)
     start = branch_start(config, runtime)
     if start and start.continues:
@@ -55,12 +54,15 @@ def find_start(config: Config, runtime: Runtime, identity: Identity) -> tuple[St
                 f"{parent.folder} leaves none of the run's {identity['train.steps']} steps to take."
             )
         _require_skips_ahead(parent, config)
+        if fault := place_is_lost(parent, config, identity):
+            raise InputError(fault)
+        warn_of_jump(parent, config, identity)
         recorded = recorded_identity(parent, identity, config, runtime.device)
         if changes := _differences(
             recorded | {key: identity.get(key) for key in (_BRANCH, FIRST_WEIGHTS)}, identity
         ):
             logger.info(
-                "The branch differs from its parent:\n%s", changes + _after_decay(parent, config, identity)
+                "The branch differs from its parent:\n%s", changes + after_decay(parent, config, identity)
             )
     return start, identity
 
@@ -75,18 +77,20 @@ def branch_start(config: Config, runtime: Runtime) -> Start | None:
     return Start(checkpoint, resumed=False, optimizer=settings.branch_optimizer, continues=continues)
 
 
-def _after_decay(checkpoint: Checkpoint, config: Config, identity: Identity) -> str:
-    """Advice for a `wsd` run that is made longer although its rate has decayed."""
-    stable = [int(step) for step, reasons in checkpoint.run.kept.items() if "before decay" in reasons]
-    was_shorter = checkpoint.run.identity.get("train.steps", 0) < identity.get("train.steps", 0)
-    if not (config.schedule.name == "wsd" and was_shorter and stable and checkpoint.step > max(stable)):
-        return ""
-    before = folders.checkpoint_folder(checkpoint.folder.parent.parent, max(stable))
-    return (
-        f"\nThe rate has decayed since step {max(stable)}, and would jump up. To extend the run "
-        "from before its decay, use another run.dir with "
-        f"checkpoint.branch_mode=continue checkpoint.branch_from={before}"
-    )
+def _require_same_branch(checkpoint: Checkpoint, config: Config, home: Location) -> None:
+    """A run with a checkpoint of its own resumes from that, so no other branch may be asked of it."""
+    settings, state = config.checkpoint, checkpoint.trainer
+    if settings.branch_from is None:
+        return
+    is_within = f"{follow(settings.branch_from)}/".startswith(f"{home}/")
+    if is_within and (settings.dir or settings.branch_mode == "continue"):
+        key = "checkpoint.dir" if settings.dir else "run.dir"
+        raise InputError(f"The branch would save into its parent, {home}; give it another {key}.")
+    then = state.config.get("checkpoint", {}) if state else {}
+    if then.get("branch_from") and (mode := then.get("branch_mode", "restart")) != settings.branch_mode:
+        raise InputError(
+            f"{home} began with checkpoint.branch_mode={mode}; keep that, or use another run.dir."
+        )
 
 
 def _require_skips_ahead(checkpoint: Checkpoint, config: Config) -> None:
@@ -130,5 +134,10 @@ def _set_aside_newer(run_dir: Location, checkpoint: Checkpoint, runtime: Runtime
 
 
 def _differences(old: Identity, new: Identity) -> str:
-    changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    return "\n".join(f"  {key}: was {show(old.get(key))}, is {show(new.get(key))}" for key in changed)
+    return "\n".join(
+        f"  {key}: was {show(old.get(key))}, is {show(new.get(key))}" for key in _changed(old, new)
+    )
+
+
+def _changed(old: Identity, new: Identity) -> tuple[str, ...]:
+    return tuple(key for key in {**old, **new} if old.get(key) != new.get(key))

@@ -157,7 +157,7 @@ class Trainer:
         engine = Engine(self._resolved, runtime)
         log_opening(engine)
         wanted = identity(self._resolved, runtime.dtype, reference_origin(self._resolved, runtime))
-        start, recorded = find_start(config, runtime, wanted)
+        start, recorded = find_start(config, runtime, wanted, is_rollback=bool(passed))
         if start is not None and start.continues:
             require_same_draw(self._resolved, start.checkpoint)
         resumed = start.checkpoint if start and start.resumed else None
@@ -183,6 +183,10 @@ class Trainer:
             closing(Profiler(config, runtime)) as profiler,
             closing(Pace(runtime)) as pace,
         ):
+            if start is not None and start.changed:
+                reporter.note("change", f"changed {', '.join(start.changed)}")
+            for first, last in passed[-1:]:
+                reporter.note("notice", f"went back here, since steps {first} to {last} went wrong")
             loop = Loop(
                 engine,
                 saver,
@@ -319,8 +323,8 @@ def _forget_what_has_changed(start: Start, now: dict[str, Any], engine: Engine, 
         logger.warning("The held-out data has changed, so keep_best and patience start afresh.")
         saver.retention.forget_best()
         progress.lowest_loss, progress.stale_evaluations = None, 0
-    if start.continues:  # Or the branch of a run that patience has ended would take no step.
-        progress.stale_evaluations = 0
+    if start.continues and progress.stale_evaluations >= (engine.config.train.patience or 0):
+        progress.stale_evaluations = 0  # Or the branch of a run that patience has ended would take no step.
     if any(
         then.identity.get(key) != value for key, value in now.items() if key.startswith(("data.", "task."))
     ):

@@ -50,10 +50,16 @@ def open_replay(path: str, step: int, overrides: Sequence[str]) -> Replay:
     # The files that a run keeps are for opening its model. Its data was prepared with the originals.
     if after and (state := open_checkpoint(after).trainer):
         config = config.replace(data={k: state.config["data"].get(k) for k in ("tokenizer", "chat_template")})
-    starts = [event for event in read_events(folder) if event.kind == "start"]
+    events = read_events(folder)
+    starts = [event for event in events if event.kind == "start"]
     if parents := [event.text for event in starts if event.text]:  # A run's folder means a newer one by now.
         config = config.replace(checkpoint={"branch_from": parents[-1]})
-    if before and after:
+    end = next(
+        (s for s, _ in saved if s >= step), max(line["step"] for line in history.read_history(folder)) + 1
+    )
+    if any(event.kind == "change" and start < event.step < end for event in events):
+        raise InputError(_CHANGED.format(start, end))
+    if before and after:  # The first release wrote no such event.
         one, later = open_checkpoint(before), open_checkpoint(after)
         if one.run.identity != later.run.identity and any(
             start < event.step < later.step for event in starts
@@ -69,7 +75,13 @@ def open_replay(path: str, step: int, overrides: Sequence[str]) -> Replay:
         code={"callbacks": [], "trackers": []},
         checkpoint={"allow_changes": False},
     )
-    return Replay(override(config, overrides), step, logged, before, after or before, arithmetic)
+    changed = override(config, overrides)
+    for key in ("skip_steps", "skip_spikes", "rollback"):
+        if getattr(changed.train, key) != getattr(config.train, key):
+            raise InputError(
+                f"train.{key} would have no effect: a replay passes over the steps that the run did."
+            )
+    return Replay(changed, step, logged, before, after or before, arithmetic)
 
 
 def require_same(recorded: dict[str, Any], now: dict[str, Any], replay: Replay) -> None:

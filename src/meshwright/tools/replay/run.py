@@ -56,7 +56,8 @@ class Findings:
 def list_rows(replay: Replay) -> list[Row]:
     resolved = resolve(replay.config, 1, progress=True, fetch=False)
     if replay.witness:
-        require_same(open_checkpoint(replay.witness).run.identity, resolved.datasets.identity, replay)
+        order = {"train.seed": resolved.config.train.seed, "data.shuffle": resolved.config.data.shuffle}
+        require_same(open_checkpoint(replay.witness).run.identity, resolved.datasets.identity | order, replay)
     return rows_of(resolved, picks_of(replay, resolved), {})
 
 
