@@ -48,8 +48,7 @@ def peft_tensors(
             weight = aliases.get(f"{name}.weight", f"{name}.weight")
             export = partial(_with_rows, weight, module.token_ids)
             tensor = PeftTensor(name + TOKENS, tuple(module.lora_tokens.shape), export)
-            for holder in (weight, *(alias for alias in aliases if aliases[alias] == weight)):
-                found[PREFIX + rename(holder.removesuffix(".weight")) + ROWS] = tensor
+            found[PREFIX + rename(weight.removesuffix(".weight")) + ROWS] = tensor  # Once, if it is tied.
         stacks = [stack for stack in stacks_of(module) if stack in adapters_of(module)]
         for depth, stack in enumerate(reversed(stacks)):  # PEFT wraps the module once for each, in turn.
             for ending in (DOWN, UP):
