@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import torch
@@ -23,6 +24,8 @@ def test_a_snapshot_pins_little_more_than_it_holds_and_waits_for_the_device_once
     # Each has 3 MiB, which torch's allocator would round up to 4.
     values = [torch.randn(6, 256, 512) for _ in range(23)]
     shards = [Shard(str(n), (6, 256, 512), (0, 0, 0), value.cuda()) for n, value in enumerate(values)]
+    gc.collect()
+    torch.accelerator.empty_host_cache()  # Earlier tests' blocks would be used again, and not counted.
     snapshot, before = Snapshot(), pinned_bytes()
     snapshot.take(shards)
     held, reads = pinned_bytes() - before, control.blocking_reads()

@@ -7,7 +7,6 @@ every host waits, so there a fixed product is timed too.
 import logging
 import socket
 import statistics
-import sys
 import threading
 import time
 from collections import Counter
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from meshwright.guards.stacks import calls_in
 from meshwright.runtime.device import is_accelerator
 from meshwright.runtime.session import Runtime
 
@@ -40,20 +40,19 @@ class Pace:
         self._samples, self._streaks, self._began = Counter[bool](), Counter[int](), time.monotonic()
         self._events: list[Any] = []
         self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._sample, name="pace", daemon=True)
         if runtime.mesh.stage.size > 1:
-            threading.Thread(target=self._sample, name="pace", daemon=True).start()
+            self._thread.start()
 
     def close(self) -> None:
         self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join()  # If it outlived us, it would free the events, and do that on device 0.
 
     def _sample(self) -> None:
         while not self._stopped.wait(_SAMPLE_SEC):
-            frame, is_waiting = sys._current_frames().get(self._watched), False
-            for _ in range(3):
-                if frame is not None:
-                    is_waiting |= any(path in frame.f_code.co_filename for path in _WAITS)
-                    frame = frame.f_back
-            self._samples[is_waiting] += 1
+            files = [call.code.co_filename for call in calls_in(self._watched, 3)]
+            self._samples[any(path in file for file in files for path in _WAITS)] += 1
 
     @property
     def is_due(self) -> bool:

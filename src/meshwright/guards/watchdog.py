@@ -18,12 +18,12 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import NoReturn
 
 import psutil
 
 from meshwright.guards.failures import NO_PROGRESS, Failure, Hang, PeerLost, after_peer
+from meshwright.guards.stacks import calls_in
 from meshwright.runtime import recorder
 from meshwright.runtime.disk import write_atomically
 
@@ -204,15 +204,14 @@ class Watchdog:
                 child.send_signal(signal.SIGKILL)
         os._exit(1)
 
-    def _frame(self) -> FrameType | None:
-        return sys._current_frames().get(self._watched)
-
-    def _place(self) -> tuple[int, ...]:
-        frame = self._frame()
-        return (self._phases_done, id(frame.f_code), frame.f_lasti) if frame else ()
+    def _place(self) -> tuple[object, ...]:
+        return (self._phases_done, *calls_in(self._watched, 1))
 
     def _status(self, is_still: bool = True) -> RankStatus:
-        frames = traceback.extract_stack(self._frame(), limit=12)
+        frames = [
+            traceback.FrameSummary(call.code.co_filename, call.line, call.code.co_name)
+            for call in reversed(calls_in(self._watched, 12))
+        ]
         # torch reads the recorder's counters without a lock, so they are left alone while the rank moves.
         on_device = is_still and recorder.has_unfinished("nccl")
         unfinished = on_device or (is_still and recorder.has_unfinished("gloo"))

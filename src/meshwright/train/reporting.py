@@ -42,6 +42,7 @@ def log_opening(engine: Engine) -> None:
     partly_trained = f", {trained:,} trained" if trained < total else ""
     dtype, compiled = str(runtime.dtype).removeprefix("torch."), ", compiled" if model.compiled else ""
     size, corpus = config.train.global_batch_size, engine.resolved.datasets.corpus
+    size = min(size, engine.resolved.total_samples or size)
     kind = engine.task.traits.rows
     step = f"{size} {_UNITS[kind]}s" if kind != "documents" else f"{size} sequences"
     if corpus is not None:
@@ -50,8 +51,9 @@ def log_opening(engine: Engine) -> None:
         tokens = sum(share * stats.tokens for share, stats in shares)
         step += f" of {config.data.seq_len}: {documents:.3g} documents and" if kind == "documents" else ":"
         step += f" {tokens:,.0f} tokens on average"
+    steps = engine.resolved.total_steps
     lines = {
-        "job": f"{config.run.dir}, {engine.resolved.total_steps:,} steps",
+        "job": f"{config.run.dir}, {steps:,} step{'s' * (steps != 1)}",
         "model": f"{model.provider.describe()}{origin}: {total:,} parameters{partly_trained}",
         **({} if config.task.name == "language" else {"task": _describe_task(config)}),
         "hosts": f"{runtime.world_size} × {runtime.device.type} on {places}",
