@@ -1,4 +1,5 @@
 import os
+import time
 from datetime import timedelta
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard
 
+from meshwright.checkpoint.background import BackgroundWriter
 from meshwright.config import DistributedConfig
 from meshwright.errors import InputError
 from meshwright.launch.local import launch
@@ -151,3 +153,26 @@ def gather_after_setting_up_again():
 
 def test_no_mesh_outlives_its_runtime_in_dtensors_cache():
     assert launch(gather_after_setting_up_again, 2) == [[(True, [1, 1])] * 2] * 2
+
+
+def _connect_with_one_late_rank(folder):
+    new_group, seen = dist.new_group, []
+
+    def late(*args, **kwargs):
+        group = new_group(*args, **kwargs)
+        if dist.get_rank() == 1:
+            time.sleep(0.3)
+            (folder / str(len(seen))).touch()
+        return group
+
+    dist.new_group = late
+    with start_runtime(CPU) as runtime:
+        seen.append((folder / "0").exists())
+        with BackgroundWriter(runtime):
+            seen.append((folder / "1").exists())
+    return seen
+
+
+def test_no_rank_goes_on_while_another_is_still_connecting(tmp_path):
+    """One that ended then would fail the late rank with "Connection closed by peer"."""
+    assert launch(_connect_with_one_late_rank, 2, tmp_path) == [[True, True]] * 2

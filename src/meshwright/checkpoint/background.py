@@ -26,6 +26,7 @@ class BackgroundWriter:
         if self.runtime.is_distributed:
             timeout = timedelta(seconds=self.runtime.layout.timeout_sec)
             self.group = dist.new_group(backend="gloo", timeout=timeout)
+            dist.barrier(self.group)  # No rank may destroy the group while another is still connecting.
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:

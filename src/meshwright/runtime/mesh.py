@@ -138,6 +138,10 @@ def build_mesh(layout: DistributedConfig, device: torch.device, groups: Groups) 
         return DeviceMesh.from_group(members, device.type, grid, mesh_dim_names=names)
 
     axes = {name: axis(name) for name in spans}
-    return Mesh(
+    mesh = Mesh(
         **axes, dense=fsdp_mesh("dp_replicate", "fsdp"), experts=fsdp_mesh("edp_replicate", "edp_shard")
     )
+    if "cpu:gloo" in dist.get_backend_config():
+        # Gloo's `new_group` can return while a peer is still connecting. It fails if this rank then ends.
+        dist.barrier(mesh.world.group)
+    return mesh
