@@ -51,7 +51,7 @@ class Pace:
 
     def _sample(self) -> None:
         while not self._stopped.wait(_SAMPLE_SEC):
-            files = [call.code.co_filename for call in calls_in(self._watched, 3)]
+            files = [call.file for call in calls_in(self._watched, 3)]
             self._samples[any(path in file for file in files for path in _WAITS)] += 1
 
     @property

@@ -209,7 +209,7 @@ class Watchdog:
 
     def _status(self, is_still: bool = True) -> RankStatus:
         frames = [
-            traceback.FrameSummary(call.code.co_filename, call.line, call.code.co_name)
+            traceback.FrameSummary(call.file, call.line, call.function)
             for call in reversed(calls_in(self._watched, 12))
         ]
         # torch reads the recorder's counters without a lock, so they are left alone while the rank moves.
