@@ -27,6 +27,8 @@ def construct(settings: Any, text_only: bool, attention: str | None = "eager", w
             part.update(dict(family_of(part.model_type).changes))
             if getattr(part, "output_router_logits", False):  # `routing.py` watches the routers instead.
                 part.output_router_logits = False
+        if is_causal and not whole:
+            settings = _causal_part(settings)
         with torch.device("meta"):
             model = factory.from_config(settings, dtype=torch.float32, trust_remote_code=False, **options)
     except Exception as error:  # Models check their settings with every kind of exception.
@@ -34,3 +36,11 @@ def construct(settings: Any, text_only: bool, attention: str | None = "eager", w
     if type(model) is with_towers and not whole:
         remove_towers(model)
     return model
+
+
+def _causal_part(settings: Any) -> Any:
+    """The text model's settings, if the causal class takes those. Transformers 5.6 passes it the whole."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING as classes
+
+    takes_text = classes[type(settings)].config_class is settings.sub_configs.get("text_config")
+    return settings.get_text_config() if takes_text else settings
