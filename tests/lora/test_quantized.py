@@ -114,9 +114,10 @@ def test_a_quantised_source_starts_at_the_loss_of_its_dequantised_weights(tmp_pa
     settings = publish(base := source(tmp_path, name), 8)
     export = {"dir": str(tmp_path / "export")}
     lines = train(job(tmp_path, base, train={"eval_at_start": True}, export=export))
-    assert lines[0]["eval/loss"] == pytest.approx(
-        held_out_loss(loaded(base, quantization_config=settings).float()), rel=1e-5
-    )
+    reference, report = loaded(base, quantization_config=settings, output_loading_info=True)
+    if any(key.endswith("_scale_inv") for key in report["unexpected_keys"]):
+        pytest.skip("This Transformers drops the scales of experts, so it is no reference.")
+    assert lines[0]["eval/loss"] == pytest.approx(held_out_loss(reference.float()), rel=1e-5)
     assert held_out_loss(loaded(tmp_path / "export")) == pytest.approx(lines[-1]["eval/loss"], rel=1e-5)
     for tensor in (t for t in open_source(base).tensors().values() if len(t.shape) > 1):
         box = Box(tuple(size // 3 for size in tensor.shape), tuple(size // 2 for size in tensor.shape))

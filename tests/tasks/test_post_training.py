@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers
@@ -101,12 +102,16 @@ def test_a_reward_models_export_gives_the_runs_scores_in_a_padded_batch(folder, 
     assert run_command("export", tmp_path / "run", out)[0] == 0
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     options = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id} if lora else {}
-    exported = transformers.AutoModelForSequenceClassification.from_pretrained(out, **options).eval()
+    loaders = [peft.AutoPeftModelForSequenceClassification] if lora else []
+    if not (lora and transformers.__version__.startswith("5.6.")):  # It drops an adapter's score layer.
+        loaders.append(transformers.AutoModelForSequenceClassification)
     ids = [
         [*tokenizer.encode(row["prompt"] + row[key]), 256] for row in rows for key in ("chosen", "rejected")
     ]
-    found = exported(**tokenizer.pad({"input_ids": ids}, return_tensors="pt")).logits[:, 0]
-    torch.testing.assert_close(found, scores, rtol=1e-4, atol=1e-5)
+    for loader in loaders:
+        exported = loader.from_pretrained(out, **options).eval()
+        found = exported(**tokenizer.pad({"input_ids": ids}, return_tensors="pt")).logits[:, 0]
+        torch.testing.assert_close(found, scores, rtol=1e-4, atol=1e-5)
     assert "reward model" in run_command("generate", tmp_path / "run")[1]
     if not lora:  # Training goes on from the export, with its score layer.
         again = config.replace(run={"dir": str(tmp_path / "again")}, model={"source": out})
